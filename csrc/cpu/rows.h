@@ -1,0 +1,134 @@
+// The row engine's inner loops on the CPU.
+#pragma once
+
+#include "cpu/simd.h"
+
+#include <vector>
+
+#include "common/rows.h"
+#include "cpu/parallel.h"
+
+namespace torch_ops {
+
+// out[j] = x . rows[j], for Count rows that share each load of x.
+template <int Count, class T>
+SIMD_INLINE void dot_block(const Acc<T>* x, const T* const* rows, int64_t features, Acc<T>* out) {
+  simd::Vec<Acc<T>> sums[Count] = {};
+  simd::for_each_vector<T>(features, [&](int64_t d, int lanes) SIMD_LAMBDA {
+    const auto values = simd::load(x + d, lanes);
+#pragma GCC unroll 8
+    for (int j = 0; j < Count; ++j) sums[j] += values * simd::load(rows[j] + d, lanes);
+  });
+#pragma GCC unroll 8
+  for (int j = 0; j < Count; ++j) out[j] = simd::sum(sums[j]);
+}
+
+template <class T>
+void dot_rows(const Acc<T>* x, const T* const* rows, int64_t count, int64_t features, Acc<T>* out) {
+  int64_t j = 0;
+  for (; j + 4 <= count; j += 4) dot_block<4>(x, rows + j, features, out + j);
+  for (; j < count; ++j) dot_block<1>(x, rows + j, features, out + j);
+}
+
+// Columns from `offset` of combine_rows, in Vectors registers, of which the last has `lanes` in use.
+template <int Vectors, class T, class Out>
+SIMD_INLINE void combine_block(const T* const* rows, const Acc<T>* weights, int64_t count, int64_t offset,
+                               int lanes, Out* out) {
+  constexpr int kLanes = simd::kLanes<Acc<T>>;
+  simd::Vec<Acc<T>> sums[Vectors] = {};
+  for (int64_t j = 0; j < count; ++j) {
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) {
+      sums[v] += weights[j] * simd::load(rows[j] + offset + v * kLanes, v + 1 < Vectors ? kLanes : lanes);
+    }
+  }
+#pragma GCC unroll 8
+  for (int v = 0; v < Vectors; ++v)
+    simd::store(out + offset + v * kLanes, sums[v], v + 1 < Vectors ? kLanes : lanes);
+}
+
+// out = sum_j weights[j] * rows[j]
+template <class T, class Out>
+void combine_rows(const T* const* rows, const Acc<T>* weights, int64_t count, int64_t features, Out* out) {
+  constexpr int kLanes = simd::kLanes<Acc<T>>;
+  int64_t d = 0;
+  for (; d + 8 * kLanes <= features; d += 8 * kLanes) combine_block<8>(rows, weights, count, d, kLanes, out);
+  if (d + 4 * kLanes < features) combine_block<4>(rows, weights, count, d, kLanes, out), d += 4 * kLanes;
+  const int lanes = (features - d - 1) % kLanes + 1;
+  switch (ceil_div(features - d, kLanes)) {
+    case 1:
+      return combine_block<1>(rows, weights, count, d, lanes, out);
+    case 2:
+      return combine_block<2>(rows, weights, count, d, lanes, out);
+    case 3:
+      return combine_block<3>(rows, weights, count, d, lanes, out);
+    case 4:
+      return combine_block<4>(rows, weights, count, d, lanes, out);
+  }
+}
+
+// One example's rows of a table, with a value for each. A thread reuses one from example to example.
+template <class T>
+class RowList {
+ public:
+  using A = Acc<T>;
+
+  RowList(const Table& table, int64_t capacity)
+      : table_(table),
+        rows_(capacity),
+        biases_(capacity),
+        values_(capacity + simd::kLanes<A>),
+        copies_(is_strided() ? capacity * table.features : 0) {}
+
+  int64_t size() const { return size_; }
+  // (size,), with room for whole vectors at the end.
+  A* values() { return values_.data(); }
+  void clear() { size_ = 0; }
+
+  // The id must be in range.
+  SIMD_INLINE void push(int64_t id) {
+    const T* row = table_.row<T>(id);
+    if (is_strided()) [[unlikely]] {
+      T* copy = copies_.data() + size_ * table_.features;
+      for (int64_t d = 0; d < table_.features; ++d) copy[d] = row[d * table_.column_stride];
+      row = copy;
+    }
+    biases_[size_] = table_.bias_of<T>(id);
+    rows_[size_++] = row;
+  }
+
+  // Starts to fetch a row that a later example needs. Any id will do.
+  SIMD_INLINE void prefetch(int64_t id) const {
+    if (uint64_t(id) >= uint64_t(table_.rows)) return;
+    const char* row = reinterpret_cast<const char*>(table_.row<T>(id));
+    __builtin_prefetch(row), __builtin_prefetch(row + 64);
+    if (table_.bias) __builtin_prefetch(static_cast<const T*>(table_.bias) + id * table_.bias_stride);
+  }
+
+  // values[j] = x . row j + bias j
+  void score(const A* x) {
+    dot_rows(x, rows_.data(), size_, table_.features, values());
+    simd::for_each_vector<A>(size_, [&](int64_t j, int lanes) SIMD_LAMBDA {
+      simd::store(values() + j, simd::load(values() + j, lanes) + simd::load(biases_.data() + j, lanes));
+    });
+  }
+
+  // out = sum_j values[j] * row j
+  void combine(A* out) const { combine_rows(rows_.data(), values_.data(), size_, table_.features, out); }
+
+ private:
+  bool is_strided() const { return table_.column_stride != 1; }
+
+  const Table table_;
+  std::vector<const T*> rows_;
+  std::vector<A> biases_, values_;
+  std::vector<T> copies_;
+  int64_t size_ = 0;
+};
+
+// The grain for a loop over examples that each visit `width` rows.
+inline int64_t row_grain(const Table& table, int64_t width) {
+  return grain_for((table.features + 32) * width);
+}
+
+}  // namespace torch_ops

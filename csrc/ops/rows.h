@@ -1,0 +1,27 @@
+// The row engine for bindings: tensors to its structs, and the table's gradient as tensors.
+#pragma once
+
+#include "common/rows.h"
+#include "ops/binding.h"
+
+namespace torch_ops {
+
+// `weight` is (rows, features) and `bias` (rows,) or (rows, 1). Nothing is copied.
+Table checked_table(const Tensor& weight, const OptionalTensor& bias, const Tensor& on_device_of);
+
+// `input` (examples, features), contiguous, in the type in which `weight` is summed.
+Tensor checked_input(const Tensor& input, const Tensor& weight);
+
+struct GradientLayout {
+  int64_t table_rows;
+  at::ScalarType type;
+  int64_t bias_dim;  // 1 for (rows,), 2 for (rows, 1), and 0 for no bias gradient: it is then empty
+  bool sparse;
+};
+
+// The gradients of weight and bias. `ids` are the terms' ids as tensors, in order, for CUDA to sort.
+// There, a sparse gradient waits for the device once, to learn its size.
+std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::TensorList ids,
+                                          GradientLayout layout);
+
+}  // namespace torch_ops

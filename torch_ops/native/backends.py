@@ -1,0 +1,96 @@
+"""Decides whether a call runs on compiled kernels or on ATen."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from . import build
+from .recipes import BuildError, cpu_recipe, cuda_recipe
+
+RECIPES = {"cpu": cpu_recipe, "cuda": cuda_recipe}
+
+
+def _checked_mode(name: str, source: str) -> str:
+    if name not in ("auto", "native", "aten"):
+        raise ValueError(f"{source} must be 'auto', 'native' or 'aten', got {name!r}")
+    return name
+
+
+mode = _checked_mode(os.environ.get("TORCH_OPS_BACKEND", "").strip().lower() or "auto", "TORCH_OPS_BACKEND")
+loaded: set[str] = set()  # device types
+_failures: dict[str, str] = {}
+_warned: set[str] = set()
+_lock = threading.Lock()
+
+
+def _renew_lock() -> None:
+    """A child that is forked during a build has no thread that would release the lock."""
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+def backend(device: torch.device | str = "cpu") -> str:
+    """What calls on `device` run on: "cpu" or "cuda" for kernels, else "aten". Builds them if needed."""
+    try:
+        device_type = torch.device(device).type
+    except RuntimeError as error:
+        raise ValueError(f"device must name a PyTorch device, got {device!r}") from error
+    return device_type if _has_kernels(device_type) else "aten"
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Chooses the back end for all threads: "auto", "native" (a failed build raises) or "aten"."""
+    global mode
+    previous, mode = mode, _checked_mode(name, "name")
+    try:
+        yield
+    finally:
+        mode = previous
+
+
+def uses_kernels(tensor: torch.Tensor) -> bool:
+    return _has_kernels("cpu" if tensor.is_cpu else tensor.device.type)
+
+
+def _has_kernels(device_type: str) -> bool:
+    if mode == "aten":
+        return False
+    if device_type in loaded:
+        return True
+    if device_type == "meta":
+        return False
+    with _lock:
+        if device_type not in loaded and device_type not in _failures:
+            _try_loading(device_type)
+        if device_type in loaded:
+            return True
+        problem = f"torch_ops has no {device_type} kernels: {_failures[device_type]}"
+        if mode == "native":
+            raise BuildError(problem)
+        first_time = device_type not in _warned
+        _warned.add(device_type)
+    if first_time:
+        advice = "Running on ATen, which is slower. TORCH_OPS_BACKEND=aten chooses that without this warning."
+        warnings.warn(f"{problem}\n{advice}", RuntimeWarning, stacklevel=2)
+    return False
+
+
+def _try_loading(device_type: str) -> None:
+    if device_type not in RECIPES:
+        _failures[device_type] = "they exist for the CPU and CUDA only. Move the layer to one of those."
+        return
+    try:
+        build.load(RECIPES[device_type]())
+    except BuildError as error:
+        _failures[device_type] = str(error)
+    else:
+        loaded.add(device_type)

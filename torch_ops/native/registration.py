@@ -1,0 +1,237 @@
+"""Declares operators to PyTorch, and routes each call to the kernels or to ATen.
+
+Schemas, fakes and ATen versions live in Python. The native libraries only add CPU and CUDA kernels to them.
+A schema's first argument is a tensor on the device that the call runs on.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _any_requires_grad, _are_functorch_transforms_active
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from . import backends
+from .backends import uses_kernels
+
+_LIBRARY = torch.library.Library("torch_ops", "DEF")
+
+
+def _define(schema: str) -> tuple[str, Any]:
+    qualified = schema.partition("(")[0]
+    name, _, overload = qualified.partition(".")
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    return qualified, getattr(getattr(torch.ops.torch_ops, name), overload or "default")
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work, which only ATen versions serve."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the tensor's values are out of reach, so that Python may not branch on them."""
+    return is_compiling() or tensor.is_meta or isinstance(tensor, (FakeTensor, FunctionalTensor))
+
+
+def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """ATen versions choose their own precision, as the kernels do."""
+
+    def run(*args: Any) -> Any:
+        if not torch._C._is_any_autocast_enabled() or args[0].is_meta:
+            return function(*args)
+        with torch.autocast(args[0].device.type, enabled=False):
+            return function(*args)
+
+    return run
+
+
+class Kernel:
+    """A private operator with no gradient, which `torch.compile` treats as one opaque step.
+
+    `fake` gives the outputs' shapes. `aten`, if given, runs wherever no native kernel does, and need not be
+    traceable. Without it, only an `Operator`'s `Function` may call the kernel. `vmap` is a rule for
+    `torch.library.register_vmap`; without one, `torch.func` transforms go through `aten`.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        fake: Callable[..., Any],
+        aten: Callable[..., Any] | None = None,
+        vmap: Callable[..., Any] | None = None,
+    ) -> None:
+        name, self.op = _define(schema)
+        self._aten = _without_autocast(aten) if aten else None
+        self._has_vmap_rule = vmap is not None
+        _LIBRARY.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.op, fake, lib=_LIBRARY)
+        if vmap:
+            torch.library.register_vmap(self.op, vmap, lib=_LIBRARY)
+
+    def __call__(self, *args: Any) -> Any:
+        if is_compiling() or self._aten is None:
+            return self.op(*args)
+        if _are_functorch_transforms_active():
+            return self.op(*args) if self._has_vmap_rule else self._aten(*args)
+        if uses_kernels(args[0]) or is_traced(args[0]):
+            return self.op(*args)
+        return self._aten(*args)
+
+    def _load_or_fall_back(self, *args: Any) -> Any:
+        """Runs while the device has no kernel, as when an exported program is a process's first call."""
+        device = args[0].device
+        if uses_kernels(args[0]) and self.op.has_kernel_for_dispatch_key(
+            getattr(torch.DispatchKey, device.type.upper())
+        ):
+            return self.op(*args)
+        if self._aten is None:
+            raise RuntimeError(
+                f"{self.op} needs the {device.type} kernels, which are not in use. "
+                "Run `python -m torch_ops` to see why, or trace the program again on ATen."
+            )
+        return self._aten(*args)
+
+
+class Operator:
+    """A differentiable operator: an `autograd.Function` over kernels, and its twin in plain ATen.
+
+    `function.forward(ctx, *args)`, `aten(*args)` and `infer(*args)` take the schema's arguments and return
+    its results. `infer` calls the kernels and keeps nothing for a backward pass. `aten` is
+    differentiable to any order; it is the fallback, and serves `torch.func` and second derivatives.
+
+    Compilers trace through `aten`, unless `traceable` is false: then they see one opaque step forward and
+    one backward. That suits a long loop, or shapes that depend on the data. An operator whose last argument
+    is `bool sparse` leaves the compiled graph when that is true, since Inductor has no sparse gradients.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        function: type[torch.autograd.Function],
+        aten: Callable[..., Any],
+        infer: Callable[..., Any],
+        traceable: bool = True,
+    ) -> None:
+        # Function.apply's Python layer only prepares for torch.func, which never gets here.
+        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._infer = infer
+        self.aten = _without_autocast(aten)
+        self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer)
+        self._takes_sparse = "bool sparse)" in schema
+        # Two overloads, so that a compiled graph, and its cache key, say which back end was asked for.
+        self.op = self._register(schema, self._run)
+        self._aten_op = self._register(schema.replace("(", ".aten(", 1), self._run_aten)
+
+    @staticmethod
+    def _register(schema: str, implementation: Callable[..., Any]) -> Any:
+        name, op = _define(schema)
+        for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            _LIBRARY.impl(name, implementation, key)
+        return op
+
+    def __call__(self, *args: Any) -> Any:
+        if not is_compiling():
+            return self._run(*args)
+        if self._takes_sparse and args[-1] and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+            return _run_eagerly(self, *args)
+        return self._aten_op(*args) if backends.mode == "aten" else self.op(*args)
+
+    def _run(self, *args: Any) -> Any:
+        if is_transformed() or not uses_kernels(args[0]):
+            return self._run_aten(*args)
+        if torch.is_grad_enabled() and _any_requires_grad(*args):
+            return self._apply(*args)
+        return self._infer(*args)
+
+    def _run_aten(self, *args: Any) -> Any:
+        return self._traced_aten(*args) if is_traced(args[0]) and not is_transformed() else self.aten(*args)
+
+
+@torch._disable_dynamo  # torch.compiler.disable would import the compiler along with this package.
+def _run_eagerly(operator: Operator, *args: Any) -> Any:
+    return operator._run(*args)
+
+
+def _opaque(schema: str, aten: Callable[..., Any], infer: Callable[..., Any]) -> Callable[..., Any]:
+    """`aten` as two kernels. The backward one runs it again, under autograd."""
+    name, _, signature = schema.partition("(")
+    arguments = signature.partition(") ->")[0]
+
+    def run(*args: Any) -> Any:
+        outputs = aten(*args)
+        return (
+            outputs.contiguous()
+            if isinstance(outputs, Tensor)
+            else tuple(out.contiguous() for out in outputs)
+        )
+
+    def run_backward(*args: Any) -> list[Tensor]:
+        *inputs, grads, needs = args
+        with torch._C._PreserveDispatchKeyGuard(), torch.no_grad():
+            for key in (torch.DispatchKey.AutogradFunctionality, torch.DispatchKey.ADInplaceOrView):
+                torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)  # Off inside any kernel.
+            inputs = [arg.detach().requires_grad_() if needed else arg for arg, needed in zip(inputs, needs)]
+            results = backward_through(aten, inputs, needs, grads)
+        pairs = [
+            (arg.new_zeros(arg.shape), grad) for arg, grad, needed in zip(inputs, results, needs) if needed
+        ]
+        return [zeros if grad is None else zeros.add_(grad) for zeros, grad in pairs]
+
+    forward_kernel = Kernel(f"_{name}_on_aten({signature}", infer, run)
+    backward_kernel = Kernel(
+        f"_{name}_on_aten_backward({arguments}, Tensor[] grads, bool[] needs) -> Tensor[]",
+        lambda *args: [arg.new_empty(arg.shape) for arg, needed in zip(args, args[-1]) if needed],
+        run_backward,
+    )
+
+    class Opaque(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *args: Any) -> Any:
+            ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+            ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
+            return forward_kernel.op(*args)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+            args = [
+                option if saved is None else saved for saved, option in zip(ctx.saved_tensors, ctx.options)
+            ]
+            results = iter(backward_kernel.op(*args, list(grads), list(ctx.needs_input_grad)))
+            return tuple(next(results) if needed else None for needed in ctx.needs_input_grad)
+
+    return Opaque.apply
+
+
+def needs_aten_backward() -> bool:
+    """Whether this backward pass is itself being differentiated or mapped, which kernels cannot serve."""
+    return torch.is_grad_enabled() or _are_functorch_transforms_active()
+
+
+def backward_through(
+    aten: Callable[..., Any], args: Sequence[Any], needs_grad: Sequence[bool], grads: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """A `Function.backward`'s result, by running `aten(*args)` again. `grads` belong to its first outputs."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases give each argument its own partial derivative, even if it is tied to another one.
+        args = [arg.view_as(arg) if needed else arg for arg, needed in zip(args, needs_grad)]
+        outputs = aten(*args)
+    outputs = (outputs,) if isinstance(outputs, Tensor) else outputs
+    pairs = [(out, grad) for out, grad in zip(outputs, grads) if grad is not None and out.requires_grad]
+    if not pairs:
+        return (None,) * len(args)
+    results = iter(
+        torch.autograd.grad(
+            [out for out, _ in pairs],
+            [arg for arg, needed in zip(args, needs_grad) if needed],
+            [grad for _, grad in pairs],
+            create_graph=create_graph,
+            allow_unused=True,
+        )
+    )
+    return tuple(next(results) if needed else None for needed in needs_grad)

@@ -1,0 +1,3 @@
+"""Adapters that give PaddlePaddle's own numbers, quirks included, for porting a model."""
+
+from .gru import *  # noqa: F403

@@ -1,0 +1,176 @@
+"""The row engine: logits of a few table rows per example, and the gradients that flow back to them.
+
+N examples, K rows each, D features. An id of -1 means no row. `csrc/common/rows.h` describes the kernels.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .checks import HALVES, accumulator_dtype
+from .ids import checked_ids
+from .native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward
+
+
+def gather_rows(table: Tensor, ids: Tensor) -> Tensor:
+    """`table[ids]` for a 2-D table, in the dtype that it is summed in."""
+    if table.dtype in HALVES and table.requires_grad and torch.is_grad_enabled():
+        table = table.float()  # Otherwise PyTorch would sum the table's gradient in half precision.
+    return F.embedding(ids, table).to(accumulator_dtype(table.dtype))
+
+
+def _dense_row_logits(
+    input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None, may_be_absent: bool
+) -> Tensor:
+    ids = checked_ids(ids, weight.shape[0], -1 if may_be_absent else None, "ids")
+    input = input.to(accumulator_dtype(weight.dtype))
+    present = ids >= 0 if may_be_absent and ids.shape[1] else None
+    if present is not None:
+        # An absent id borrows a row that the example uses anyway, so no NaN travels through it.
+        stand_in = ids.amax(1, keepdim=True)
+        ids, input = torch.where(present, ids, stand_in.clamp(min=0)), torch.where(stand_in >= 0, input, 0)
+    logits = torch.bmm(gather_rows(weight, ids), input.unsqueeze(2)).squeeze(2)
+    if bias is not None:
+        logits = logits + gather_rows(bias.reshape(-1, 1), ids).squeeze(2)
+    return logits if present is None else torch.where(present, logits, 0)
+
+
+def _bag_sums(table: Tensor, ids: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+    """Sums `weights * table[ids]` over the runs that begin at `starts`, without holding the terms."""
+    if not table.shape[1] or not len(starts):
+        return table.new_zeros(len(starts), table.shape[1])
+    return F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=weights)
+
+
+def _aten_weighted_row_sums(weight: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    ids = checked_ids(ids, len(weight), -1, "ids")
+    present = ids >= 0
+    counts, ids = present.sum(1), ids[present]
+    if weight.dtype in HALVES or not weight.is_contiguous():
+        used, ids = ids.unique(return_inverse=True)
+        weight = weight[used].to(weights.dtype)
+    return _bag_sums(weight.detach(), ids, counts.cumsum(0) - counts, weights[present])
+
+
+def _aten_table_gradient(
+    sources: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    rows: int,
+    dtype: torch.dtype,
+    bias_dim: int,
+    sparse: bool,
+) -> tuple[Tensor, Tensor]:
+    sources = sources.detach().to(accumulator_dtype(dtype)).contiguous()
+    sorted_ids, order = checked_ids(ids, rows, -1, "ids").flatten().sort(stable=True)
+    absent = int((sorted_ids < 0).sum())
+    touched, counts = sorted_ids[absent:].unique_consecutive(return_counts=True)
+    order, starts = order[absent:], counts.cumsum(0) - counts
+    factors = None if weights is None else weights.detach().flatten()[order]
+    examples = order // max(ids.shape[1], 1)
+
+    def spread(values: Tensor) -> Tensor:
+        values, shape = values.to(dtype), (rows, *values.shape[1:])
+        if sparse:
+            indices = touched[None].clone()
+            return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+        return values.new_zeros(shape).index_copy_(0, touched, values)
+
+    grad_weight = spread(_bag_sums(sources, examples, starts, factors))
+    if not bias_dim:
+        return grad_weight, sources.new_empty(0, dtype=dtype)
+    bias_sums = _bag_sums(sources.new_ones(len(sources), 1), examples, starts, factors)
+    return grad_weight, spread(bias_sums if bias_dim == 2 else bias_sums[:, 0])
+
+
+def fake_table_gradient(
+    like: Tensor, rows: int, features: int, dtype: torch.dtype, bias_dim: int
+) -> tuple[Tensor, Tensor]:
+    bias_shape = ((0,), (rows,), (rows, 1))[bias_dim]
+    return like.new_empty((rows, features), dtype=dtype), like.new_empty(bias_shape, dtype=dtype)
+
+
+_row_logits = Kernel(
+    "_row_logits(Tensor input, Tensor ids, Tensor weight, Tensor? bias, bool may_be_absent) -> Tensor",
+    fake=lambda input, ids, weight, *_: input.new_empty(ids.shape, dtype=accumulator_dtype(weight.dtype)),
+    aten=_dense_row_logits,
+)
+
+# (N, D): sum_j weights[n, j] * weight[ids[n, j]]. `weights` and the result are in the accumulator's dtype.
+weighted_row_sums = Kernel(
+    "_weighted_row_sums(Tensor weight, Tensor ids, Tensor weights) -> Tensor",
+    fake=lambda weight, ids, weights: weights.new_empty(ids.shape[0], weight.shape[1]),
+    aten=_aten_weighted_row_sums,
+)
+
+# The segment sum. Row ids[n, j] of the first result gets weights[n, j] * sources[n], and that of the second,
+# which has `bias_dim` dimensions (0: it is empty), gets weights[n, j]. No `weights` means ones. Both have
+# `rows` rows of `dtype`; sparse ones have one sorted entry per touched row.
+table_gradient = Kernel(
+    "_table_gradient(Tensor sources, Tensor ids, Tensor? weights, SymInt rows, ScalarType dtype,"
+    " int bias_dim, bool sparse) -> (Tensor, Tensor)",
+    fake=lambda sources, ids, weights, rows, dtype, bias_dim, sparse: fake_table_gradient(
+        sources, rows, sources.shape[1], dtype, bias_dim
+    ),
+    aten=_aten_table_gradient,
+)
+
+
+class _RowLogits(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        ids: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        may_be_absent: bool,
+        sparse: bool,
+    ) -> Tensor:
+        ctx.save_for_backward(input, ids, weight, bias)
+        ctx.may_be_absent, ctx.sparse = may_be_absent, sparse
+        return _row_logits(input, ids, weight, bias, may_be_absent)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, ids, weight, bias = ctx.saved_tensors
+        if needs_aten_backward():
+            args = (input, ids, weight, bias, ctx.may_be_absent, False)
+            return backward_through(row_logits.aten, args, ctx.needs_input_grad, [grad])
+        needs_input, _, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
+        grad_input = weighted_row_sums(weight, ids, grad).to(input.dtype) if needs_input else None
+        grad_weight = grad_bias = None
+        if needs_weight or needs_bias:
+            sources, bias_dim = input if needs_weight else input[:, :0], bias.dim() if needs_bias else 0
+            grad_weight, grad_bias = table_gradient(
+                sources, ids, grad, weight.shape[0], weight.dtype, bias_dim, ctx.sparse
+            )
+        return (
+            grad_input,
+            None,
+            grad_weight if needs_weight else None,
+            grad_bias if needs_bias else None,
+            None,
+            None,
+        )
+
+
+def aten_row_logits(
+    input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None, may_be_absent: bool, sparse: bool
+) -> Tensor:
+    # PyTorch's own sparse gradients hold an entry per lookup, so these come from the engine's ATen passes.
+    if sparse and not is_transformed():
+        return _RowLogits.apply(input, ids, weight, bias, may_be_absent, sparse)
+    return _dense_row_logits(input, ids, weight, bias, may_be_absent)
+
+
+# (N, K): input[n] . weight[ids[n, j]] + bias[ids[n, j]], in the accumulator's dtype; 0 for an absent id.
+row_logits: Operator = Operator(
+    "row_logits(Tensor input, Tensor ids, Tensor weight, Tensor? bias, bool may_be_absent,"
+    " bool sparse) -> Tensor",
+    _RowLogits,
+    aten=aten_row_logits,
+    infer=lambda *args: _row_logits.op(*args[:-1]),
+)
