@@ -1,0 +1,429 @@
+"""The rules that every operator and module obeys, as base classes for their tests."""
+
+import contextlib
+import copy
+import io
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
+
+import torch_ops
+from torch_ops.native import Operator
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+# The error allowed against float64 arithmetic on the same inputs, as a share of the largest value.
+# For the halves it is one rounding of the result, which leaves no room for summing in half precision.
+ERROR = {torch.float64: 1e-12, torch.float32: 1e-5, torch.bfloat16: 2**-7, torch.float16: 2**-10}
+
+
+def assert_accurate(actual, expected, dtype=None):
+    actual = actual.to_dense()
+    scale = float(expected.detach().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+    error = ERROR[dtype or actual.dtype] if actual.is_floating_point() else 0
+    assert_close(actual.double().cpu(), expected.double().cpu(), rtol=0, atol=error * scale)
+
+
+def assert_identical(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def as_tuple(outputs):
+    return (outputs,) if isinstance(outputs, torch.Tensor) else tuple(outputs)
+
+
+def cotangent(output):
+    """A fixed upstream gradient that every dtype holds exactly."""
+    steps = torch.arange(output.numel(), device=output.device) * 5 % 8
+    return ((steps - 2.5) / 4).to(output.dtype).view(output.shape)
+
+
+def scattered(tensor):
+    """The same values at an odd offset, with gaps, and with the dimensions in reverse order."""
+    room = tensor.new_zeros([2 * size + 1 for size in reversed(tensor.shape)])
+    view = room[(slice(1, None, 2),) * tensor.dim()].permute(tuple(reversed(range(tensor.dim()))))
+    return view.copy_(tensor)
+
+
+class KernelCalls(TorchDispatchMode):
+    """Records the calls that reach this library's kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "torch_ops":
+            self.calls[op] = [arg.detach().clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        return op(*args, **(kwargs or {}))
+
+
+def spoiled_versions(value):
+    if isinstance(value, torch.Tensor):
+        yield value[None]
+        yield value.to(torch.int8)
+        for dim in range(value.dim()):
+            yield value.narrow(dim, 0, value.shape[dim] // 2).clone()
+            yield value.narrow(dim, 0, 0).clone()
+            yield torch.cat([value, value], dim)
+        if value.dtype in (torch.int32, torch.int64):
+            limits = torch.iinfo(value.dtype)
+            yield from (
+                torch.full_like(value, fill) for fill in (limits.min, -2, -1, 0, 1, 10**6, limits.max)
+            )
+        if value.is_floating_point():
+            yield value.to(torch.float32 if value.dtype == torch.float64 else torch.float64)
+            yield torch.full_like(value, torch.nan)
+    elif isinstance(value, bool):
+        yield not value
+    elif isinstance(value, int):
+        yield from (-(2**63), -1, 0, value + 1, 2**63 - 1)
+    if value is not None:
+        yield None
+
+
+def assert_survives_bad_arguments(run):
+    """Repeats the kernel calls of `run()` through `torch.ops`, with one argument spoiled at a time.
+
+    Each must raise or return. A stray access ends the process, with certainty under the sanitizers.
+    """
+    with torch_ops.use_backend("native"), KernelCalls() as recorder:
+        run()
+    refused = 0
+    for op, args in recorder.calls.items():
+        for position, arg in enumerate(args):
+            for spoiled in spoiled_versions(arg):
+                try:
+                    op(*args[:position], spoiled, *args[position + 1 :])
+                except (
+                    TypeError,
+                    ValueError,
+                    IndexError,
+                    RuntimeError,
+                    AttributeError,
+                    MemoryError,
+                ) as error:
+                    assert "emulated CUDA" not in str(error)
+                    refused += 1
+    assert refused
+
+
+class OperatorContract:
+    """A subclass gives `arguments` and `call`, and names the arguments' roles."""
+
+    differentiable = ()  # arguments with a gradient
+    per_example = ("input",)  # arguments with one slice per example; the first is real-valued
+    example_dim = 0  # of those arguments and of the outputs
+    autocast = ("input",)  # arguments that may be half beside float32 weights
+    differentiable_outputs = 1  # how many of the first outputs have a gradient
+    is_loss = False  # whether half inputs give a float32 result
+    inductor = False  # Inductor takes seconds, so one contract per operator asks for it.
+
+    def arguments(self, examples, dtype):
+        """Keyword arguments for `call`, on the CPU. Keep the sizes small and odd."""
+        raise NotImplementedError
+
+    def call(self, **arguments):
+        """One tensor or a tuple, with a slice per example."""
+        raise NotImplementedError
+
+    def make(self, device, dtype=torch.float32, examples=5):
+        return self.convert(self.arguments(examples, dtype), lambda tensor: tensor.to(device))
+
+    @staticmethod
+    def convert(arguments, change):
+        return {
+            name: change(arg) if isinstance(arg, torch.Tensor) else arg for name, arg in arguments.items()
+        }
+
+    def with_leaves(self, arguments):
+        return arguments | {name: arguments[name].detach().requires_grad_() for name in self.differentiable}
+
+    def results(self, arguments, call=None):
+        """The outputs, then the gradients."""
+        arguments = self.with_leaves(arguments)
+        outputs = as_tuple((call or self.call)(**arguments))
+        return *outputs, *self.gradients(outputs, arguments)
+
+    def gradients(self, outputs, arguments):
+        if not self.differentiable:
+            return ()
+        outputs, leaves = outputs[: self.differentiable_outputs], [arguments[n] for n in self.differentiable]
+        return torch.autograd.grad(outputs, leaves, [cotangent(out) for out in outputs], retain_graph=True)
+
+    def exact_results(self, arguments):
+        with torch_ops.use_backend("aten"):
+            return self.results(
+                self.convert(arguments, lambda t: t.cpu().double() if t.is_floating_point() else t.cpu())
+            )
+
+    def as_function(self, device):
+        """The differentiable outputs as a function of the differentiable arguments, and values for those."""
+        if not self.differentiable:
+            pytest.skip("no gradient")
+        arguments = self.with_leaves(self.make(device, torch.float64, examples=3))
+
+        def function(*values):
+            outputs = self.call(**arguments | dict(zip(self.differentiable, values)))
+            return as_tuple(outputs)[: self.differentiable_outputs]
+
+        return function, tuple(arguments[name] for name in self.differentiable)
+
+    @pytest.mark.kernels
+    @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+    def test_matches_float64_on_aten(self, device, dtype):
+        arguments = self.make(device, dtype, examples=11)
+        actual = self.results(arguments)
+        for result, expected in zip(actual, self.exact_results(arguments), strict=True):
+            assert_accurate(result, expected)
+        if actual[0].is_floating_point():
+            assert actual[0].dtype == (torch.promote_types(dtype, torch.float32) if self.is_loss else dtype)
+
+    @pytest.mark.kernels
+    def test_any_strides(self, device):
+        arguments = self.make(device)
+        for result, expected in zip(
+            self.results(self.convert(arguments, scattered)), self.results(arguments)
+        ):
+            assert_accurate(result, expected)
+
+    @pytest.mark.kernels
+    def test_empty_batch(self, device):
+        arguments = self.make(device, examples=0)
+        outputs = as_tuple(self.call(**arguments))
+        assert all(out.shape[self.example_dim] == 0 for out in outputs)
+        assert not any(grad.any() for grad in self.results(arguments)[len(outputs) :])
+
+    @pytest.mark.kernels
+    def test_nan_stays_in_its_example(self, device):
+        arguments, name = self.make(device), self.per_example[0]
+        clean = as_tuple(self.call(**arguments))
+        arguments[name].select(self.example_dim, 2).fill_(torch.nan)
+        others = torch.tensor([0, 1, 3, 4], device=device)
+        spoiled = as_tuple(self.call(**arguments))
+        for result, expected in zip(spoiled, clean):
+            assert_identical(*(out.index_select(self.example_dim, others) for out in (result, expected)))
+        assert not torch.equal(spoiled[0], clean[0])
+
+    @pytest.mark.kernels
+    def test_survives_bad_arguments_through_torch_ops(self):
+        assert_survives_bad_arguments(lambda: self.results(self.make("cpu", examples=3)))
+
+    def test_autocast(self, device):
+        arguments = self.make(device)
+        arguments |= {name: arguments[name].bfloat16() for name in self.autocast}
+
+        def call(**arguments):
+            with torch.autocast(device, torch.bfloat16):
+                return self.call(**arguments)
+
+        for result, expected in zip(self.results(arguments, call), self.exact_results(arguments)):
+            assert_accurate(result, expected, None if self.is_loss else torch.bfloat16)
+
+    def test_repeats_bit_for_bit(self, device):
+        arguments = self.make(device, examples=700)
+        assert_identical(self.results(arguments), self.results(arguments))
+
+    def test_backward_twice(self, device):
+        function, values = self.as_function(device)
+        outputs, arguments = function(*values), dict(zip(self.differentiable, values))
+        assert_identical(self.gradients(outputs, arguments), self.gradients(outputs, arguments))
+
+    def test_each_gradient_alone(self, device):
+        function, values = self.as_function(device)
+        together = self.gradients(function(*values), dict(zip(self.differentiable, values)))
+        for leaf, expected in zip(values, together):
+            outputs = function(*(value if value is leaf else value.detach() for value in values))
+            total = sum((out * cotangent(out)).sum() for out in outputs)
+            assert_close(torch.autograd.grad(total, leaf)[0], expected)
+
+    def test_gradcheck(self, device):
+        function, values = self.as_function(device)
+        assert torch.autograd.gradcheck(function, values, fast_mode=True, check_forward_ad=True)
+        assert torch.autograd.gradgradcheck(function, values, fast_mode=True)
+
+    def test_func_grad_and_jvp(self, device):
+        function, values = self.as_function(device)
+
+        def total(*values):
+            return sum((out * cotangent(out)).sum() for out in function(*values))
+
+        expected = torch.autograd.grad(total(*values), values)
+        assert_close(torch.func.grad(total, tuple(range(len(values))))(*values), expected)
+        tangents = tuple(map(torch.randn_like, values))
+        slope = torch.func.jvp(total, values, tangents)[1]
+        assert_close(slope, sum((grad * tangent).sum() for grad, tangent in zip(expected, tangents)))
+
+    def test_func_vmap(self, device):
+        arguments = self.make(device, examples=6)
+        groups = {name: arguments[name].unflatten(self.example_dim, (2, 3)) for name in self.per_example}
+        dim = self.example_dim
+        mapped = torch.func.vmap(lambda group: as_tuple(self.call(**arguments | group)), dim, dim)(groups)
+        for result, expected in zip(mapped, as_tuple(self.call(**arguments))):
+            assert_accurate(result.flatten(dim, dim + 1), expected)
+
+    @pytest.mark.parametrize("reentrant", [False, True])
+    def test_activation_checkpointing(self, device, reentrant):
+        function, values = self.as_function(device)
+        expected = self.gradients(function(*values), dict(zip(self.differentiable, values)))
+        outputs = checkpoint(function, *values, use_reentrant=reentrant)
+        torch.autograd.backward(outputs, [cotangent(out) for out in outputs])
+        assert_close([value.grad for value in values], expected)
+
+    @pytest.mark.kernels
+    def test_inference_mode(self, device):
+        arguments = self.make(device)
+        expected = self.results(arguments)
+        with torch.inference_mode():
+            outputs = as_tuple(self.call(**self.convert(arguments, torch.clone)))
+        for result, wanted in zip(outputs, expected):
+            assert_accurate(result, wanted)
+
+    def test_opcheck(self, device, monkeypatch):
+        public, run = {}, Operator.__call__
+        with monkeypatch.context() as patch, KernelCalls() as recorder:
+            patch.setattr(
+                Operator, "__call__", lambda self, *args: run(self, *public.setdefault(self.op, args))
+            )
+            self.results(self.make(device))
+        assert public or recorder.calls or torch_ops.backend(device) == "aten"
+        for op, args in public.items():
+            leaves = [
+                a.detach().requires_grad_(a.requires_grad) if isinstance(a, torch.Tensor) else a for a in args
+            ]
+            torch.library.opcheck(op, tuple(leaves))
+        for op, args in recorder.calls.items():
+            torch.library.opcheck(op, tuple(args), test_utils=("test_schema", "test_faketensor"))
+
+    def test_compile(self, device):
+        torch.compiler.reset()
+        native = torch_ops.backend(device) != "aten"
+        compiled = torch.compile(
+            self.call, fullgraph=True, backend="inductor" if self.inductor and native else "aot_eager"
+        )
+        for examples in (5, 7) if self.inductor else (5,):  # The second size makes the batch dynamic.
+            arguments = self.make(device, examples=examples)
+            with torch._functorch.config.patch(donated_buffer=False):
+                actual = self.results(arguments, compiled)
+            for result, expected in zip(actual, self.results(arguments), strict=True):
+                assert_accurate(result, expected)
+
+    def test_export(self, device):
+        arguments = self.make(device)
+        call = self.call
+
+        class Model(torch.nn.Module):
+            def forward(self, tensors):
+                return as_tuple(call(**arguments | tensors))
+
+        def tensors_of(arguments):
+            return {name: arg for name, arg in arguments.items() if isinstance(arg, torch.Tensor)}
+
+        program = torch.export.export(Model(), (tensors_of(arguments),))
+        fresh = self.make(device)
+        for result, expected in zip(
+            program.module()(tensors_of(fresh)), as_tuple(call(**fresh)), strict=True
+        ):
+            assert_accurate(result, expected)
+
+    def test_errors_name_the_argument(self, cpu):
+        arguments = self.make(cpu)
+        tensors = {name: arg for name, arg in arguments.items() if isinstance(arg, torch.Tensor)}
+        for name, tensor in tensors.items():
+            for bad in (tensor.tolist(), tensor.to(torch.complex64)):
+                with pytest.raises(TypeError, match=name):
+                    self.call(**arguments | {name: bad})
+            if len(tensors) > 1:
+                with pytest.raises(ValueError, match="device"):
+                    self.call(**arguments | {name: tensor.to("meta")})
+        for name in self.per_example[1:]:
+            with pytest.raises(ValueError, match=name):
+                self.call(**arguments | {name: arguments[name].narrow(self.example_dim, 0, 4)})
+
+
+class ModuleContract:
+    """A subclass gives `build` and `inputs`."""
+
+    repr_shows = ""  # a part of the repr
+
+    def build(self, **factory):
+        """A new module, with other random state than the last one. `factory` is `device` and `dtype`."""
+        raise NotImplementedError
+
+    def inputs(self, dtype):
+        """Positional arguments for the module, on the CPU."""
+        raise NotImplementedError
+
+    def answers(self, module, device, dtype=torch.float32):
+        torch.manual_seed(1)
+        return as_tuple(module(*(tensor.to(device) for tensor in self.inputs(dtype))))
+
+    def test_factory_arguments_and_repr(self, device):
+        module = self.build(device=device, dtype=torch.float64)
+        assert all(parameter.dtype == torch.float64 for parameter in module.parameters())
+        assert all(tensor.device.type == device for tensor in module.state_dict().values())
+        assert self.answers(module, device, torch.float64)[0].device.type == device
+        assert self.repr_shows and self.repr_shows in repr(module)
+
+    def test_reset_parameters(self):
+        module = self.build()
+        for parameter in module.parameters():
+            parameter.detach().fill_(torch.nan)
+        module.reset_parameters()
+        assert all(parameter.isfinite().all() for parameter in module.parameters())
+
+    def test_copies(self, device):
+        module = self.build().to(device)
+        for twin in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+            assert_identical(self.answers(twin, device), self.answers(module, device))
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+    def test_casts_leave_buffers_alone(self, device, dtype):
+        module = self.build(device=device)
+        before = copy.deepcopy(dict(module.named_buffers()))
+        module.half() if dtype == torch.float16 else module.to(dtype)
+        assert_identical(dict(module.named_buffers()), before)
+        assert all(parameter.dtype == dtype for parameter in module.parameters())
+        assert self.answers(module, device, dtype)[0].isfinite().all()
+
+    @pytest.mark.parametrize("route", ["torch", "safetensors"])
+    def test_state_dict_holds_everything(self, device, route):
+        module, other = self.build(device=device), self.build(device=device)
+        if route == "torch":
+            torch.save(module.state_dict(), file := io.BytesIO())
+            state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        else:
+            state = safetensors.torch.load(safetensors.torch.save(module.state_dict()))
+        other.load_state_dict(state)
+        assert_identical(self.answers(other, device), self.answers(module, device))
+
+    def test_built_on_meta_then_loaded(self, device):
+        module, empty = self.build(device=device), self.build(device="meta")
+        empty.to_empty(device=device).load_state_dict(module.state_dict())
+        assert_identical(self.answers(empty, device), self.answers(module, device))
+
+    @pytest.mark.kernels
+    def test_damaged_checkpoint_raises_or_runs(self, cpu):
+        module = self.build()
+        state, expected = copy.deepcopy(module.state_dict()), self.answers(module, cpu)
+        for name in dict(module.named_buffers()).keys() & state.keys():
+            for damaged in spoiled_versions(state[name]):
+                with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):
+                    module.load_state_dict(state | {name: damaged})
+                    self.answers(module, cpu)
+        module.load_state_dict(state)
+        assert_identical(self.answers(module, cpu), expected)
+
+    def test_compile_and_export(self, device):
+        torch.compiler.reset()
+        module = self.build(device=device)
+        inputs = tuple(tensor.to(device) for tensor in self.inputs(torch.float32))
+        expected = self.answers(module, device)
+        compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+        for traced in (compiled, torch.export.export(module, inputs).module()):
+            for result, wanted in zip(self.answers(traced, device), expected, strict=True):
+                assert_accurate(result, wanted)

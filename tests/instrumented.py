@@ -1,0 +1,62 @@
+"""Builds of the kernels for checking, which a pytest process loads in place of the CPU library.
+
+TORCH_OPS_TEST_BUILD chooses one: "emulated" is the CUDA source run on the CPU, and "sanitized" is the CPU
+source. Both have AddressSanitizer and UndefinedBehaviorSanitizer. To run any tests on one:
+
+    python -m tests.instrumented emulated tests/test_rows.py
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from torch_ops.native import backends, build, recipes
+
+KIND = os.environ.get("TORCH_OPS_TEST_BUILD")
+ROOT = Path(__file__).parent.parent
+EMULATOR = ROOT / "tests" / "emulation" / "cuda_emulator.h"
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all")
+
+
+def recipe(kind, root=recipes.CSRC):
+    checking = ("-O1", "-g1", *SANITIZERS)
+    if kind == "sanitized":
+        return recipes.Recipe("cpu", recipes.cpu_recipe().flags + checking, link_flags=SANITIZERS, root=root)
+    # The emulator's digest is among the flags so that the cache key follows it.
+    digest = hashlib.sha256(EMULATOR.read_bytes()).hexdigest()[:8]
+    emulation = ("-include", str(EMULATOR), f"-DTORCH_OPS_EMULATED=0x{digest}", "-Wno-unknown-pragmas")
+    return recipes.Recipe(
+        "cuda", recipes.host_flags("CPU") + checking + emulation, link_flags=SANITIZERS, root=root
+    )
+
+
+def install():
+    if KIND:
+        backends.RECIPES["cpu"] = lambda: recipe(KIND, Path(os.environ["TORCH_OPS_TEST_SOURCES"]))
+
+
+def run_pytest(kind, arguments, root=recipes.CSRC, lane_order="shuffled", **options):
+    build.build(recipe(kind, root))
+    # The sanitizer's runtime must be loaded first, and needs the C++ runtime to pass exceptions on.
+    preload = [
+        subprocess.check_output([*recipes.cxx_command(), f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    environment = os.environ | {
+        "TORCH_OPS_TEST_BUILD": kind,
+        "TORCH_OPS_TEST_SOURCES": str(root),
+        "TORCH_OPS_LANE_ORDER": lane_order,
+        "LD_PRELOAD": " ".join(preload),
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0:"
+        "malloc_context_size=0:max_malloc_fill_size=1048576:malloc_fill_byte=255",
+    }
+    # Capturing only Python's output lets a sanitizer's report through when it ends the process.
+    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-p", "no:cacheprovider", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, text=True, **options)
+
+
+if __name__ == "__main__":
+    order = os.environ.get("TORCH_OPS_LANE_ORDER", "shuffled")
+    sys.exit(run_pytest(sys.argv[1], sys.argv[2:], lane_order=order).returncode)

@@ -1,0 +1,81 @@
+"""Checks the CUDA kernels without a GPU, and the CPU kernels under sanitizers."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests import instrumented
+from torch_ops.native import build, recipes
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux and its sanitizer runtimes")
+
+REGISTRATION = """
+import sys, torch, torch_ops
+def kernels(key):
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("torch_ops::"))
+    return {name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)}
+assert not kernels("CUDA")
+torch.ops.load_library(sys.argv[1])
+with torch_ops.use_backend("native"):
+    torch_ops.backend("cpu")
+print(*sorted(kernels("CPU") - kernels("CUDA")))
+"""
+# On a GPU these run on ATen's products and sorts.
+CPU_ONLY = set()
+
+
+def test_nvcc_builds_links_and_registers_every_kernel():
+    try:
+        recipes.nvcc_path()
+    except recipes.BuildError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    library = build.build(recipes.cuda_recipe((80, 90)))
+    assert b"sm_80" in library.read_bytes() and b"sm_90" in library.read_bytes()
+    command = [sys.executable, "-c", REGISTRATION, str(library)]
+    assert set(subprocess.check_output(command, cwd=instrumented.ROOT, text=True).split()) == CPU_ONLY
+
+
+def run(kind, arguments, **options):
+    result = instrumented.run_pytest(kind, ["-x", *arguments], capture_output=True, **options)
+    return result.returncode, result.stdout[-6000:] + result.stderr[:6000]
+
+
+@pytest.mark.parametrize("lane_order", ["forward", "reverse"])
+def test_cuda_kernels_pass_under_emulation(lane_order):
+    # Whether a bad argument is refused does not depend on the order.
+    chosen = [] if lane_order == "forward" else ["-k", "not survives and not damaged"]
+    status, report = run("emulated", ["-m", "kernels", *chosen], lane_order=lane_order)
+    assert status == 0, report
+
+
+def test_cpu_kernels_pass_under_sanitizers():
+    status, report = run("sanitized", ["-m", "kernels"])
+    assert status == 0, report
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="compute-sanitizer has this job where there is a GPU")
+def test_emulation_catches_a_missing_barrier_and_a_wrong_index(tmp_path):
+    # The row engine alone builds quickly. The two faults are in different kernels, so one build shows both.
+    root = tmp_path / "csrc"
+    shutil.copytree(recipes.CSRC, root)
+    for path in [*root.glob("ops/*.cpp"), *root.glob("cuda/*.cu")]:
+        if path.stem not in ("runtime", "rows", "table_gradient"):
+            path.unlink()
+    for name, right, wrong in [
+        ("table_gradient.cu", "  __syncwarp();\n", ""),
+        ("rows.cu", "if (j < rows.width) logits", "if (j <= rows.width) logits"),
+    ]:
+        source = (root / "cuda" / name).read_text()
+        assert source.count(right) == 1
+        (root / "cuda" / name).write_text(source.replace(right, wrong))
+
+    status, report = run(
+        "emulated", ["tests/test_rows.py", "-k", "equals_a_loop"], root=root, lane_order="forward"
+    )
+    assert status == 1 and ("not close" in report or "sum_chunks_kernel" in report), report
+    status, report = run("emulated", ["tests/test_rows.py", "-k", "equal_indexing"], root=root)
+    assert status != 0 and "heap-buffer-overflow" in report and "row_logits_kernel" in report, report
