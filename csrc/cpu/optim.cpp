@@ -1,0 +1,111 @@
+#include "cpu/simd.h"
+
+#include "common/optim.h"
+#include "cpu/parallel.h"
+
+namespace torch_ops {
+namespace {
+
+struct VectorAccess {
+  int lanes;
+
+  template <class T>
+  SIMD_INLINE auto load(const T* source) const {
+    return simd::load(source, lanes);
+  }
+  template <class T>
+  SIMD_INLINE void store(T* target, simd::Vec<simd::Wide<T>> values) const {
+    simd::store(target, values, lanes);
+  }
+};
+
+// Calls body(access, d) over a row: by vectors, unless it is a bias or has gaps.
+template <class T, class Body>
+SIMD_INLINE void for_each_column(const RowUpdate& update, Body&& body) {
+  if (update.features > 1 && update.column_stride == 1) {
+    simd::for_each_vector<T>(update.features,
+                             [&](int64_t d, int lanes) SIMD_LAMBDA { body(VectorAccess{lanes}, d); });
+  } else {
+    for (int64_t d = 0; d < update.features; ++d) body(ScalarAccess<Acc<T>>{}, d);
+  }
+}
+
+// Rows lie far apart, so the hardware cannot guess the next. It does follow a long row once that has begun.
+template <class T>
+SIMD_INLINE void prefetch_row(const T* row, int64_t features) {
+  const char* bytes = reinterpret_cast<const char*>(row);
+  const int64_t size = std::min<int64_t>(features * sizeof(T), 1024);
+  for (int64_t offset = 0; offset < size; offset += 64) __builtin_prefetch(bytes + offset, 1);
+}
+
+template <class T, Rule kRule>
+SIMD_INLINE void prefetch(const RowStepper<T, kRule>& stepper, int64_t id) {
+  const RowUpdate& update = stepper.update;
+  if (uint64_t(id) >= uint64_t(update.rows)) return;
+  const int64_t features = update.features, at = id * features;
+  prefetch_row(stepper.weight_at(id, 0), features);
+  if (simd::kIsHalf<T>) prefetch_row(update.remainder + at, features);
+  if (kRule == Rule::momentum || kRule == Rule::adamw)
+    prefetch_row(static_cast<Acc<T>*>(update.mean) + at, features);
+  if (kRule == Rule::adagrad || kRule == Rule::adamw) prefetch_row(stepper.squares() + at, features);
+  if (kRule == Rule::rowwise_adagrad) prefetch_row(stepper.squares() + id, 1);
+}
+
+template <class T, Rule kRule>
+SIMD_INLINE RowFactors<Acc<T>> accumulate_row(const RowStepper<T, kRule>& stepper, int64_t slot, int64_t id) {
+  simd::Vec<Acc<T>> sums{};
+  for_each_column<T>(stepper.update, [&](auto access, int64_t d) SIMD_LAMBDA {
+    const auto g = stepper.gradient(access, slot, id, d);
+    if constexpr (math::Scalar<decltype(g)>) {
+      sums[0] += g * g;
+    } else {
+      sums += g * g;
+    }
+  });
+  return stepper.rowwise_factors(stepper.squares()[id] = stepper.accumulated(id, simd::sum(sums)));
+}
+
+// Takes the stepper by value, so that the compiler knows that no store changes it.
+template <class T, Rule kRule>
+void update_slots(const RowStepper<T, kRule> stepper, int64_t begin, int64_t end) {
+  using A = Acc<T>;
+  constexpr int kLanes = simd::kLanes<A>;
+  const RowUpdate& update = stepper.update;
+  const int64_t ahead = std::clamp<int64_t>(512 / (update.features + 1), 2, 32);
+  for (int64_t first = begin; first < end; first += kLanes) {
+    // A lane for each row, so that AdamW's bias corrections are computed a vector at a time.
+    const int count = std::min<int64_t>(kLanes, end - first);
+    int64_t ids[kLanes];
+    simd::Vec<A> steps{};
+    for (int i = 0; i < count; ++i) {
+      if ((ids[i] = update.id(first + i)) == -1) continue;
+      check_id("ids", ids[i], update.rows);
+      if constexpr (kRule == Rule::adamw) steps[i] = stepper.steps_of(ids[i]), stepper.count_step(ids[i]);
+    }
+    RowFactors<simd::Vec<A>> adam{};
+    if constexpr (kRule == Rule::adamw) adam = stepper.adam_factors(steps);
+
+    for (int i = 0; i < count; ++i) {
+      const int64_t slot = first + i, id = ids[i];
+      if (update.ids && slot + ahead < end) prefetch(stepper, update.ids[slot + ahead]);
+      if (id == -1) continue;
+      RowFactors<A> row = stepper.plain_factors();
+      if constexpr (kRule == Rule::adamw) row = {adam.rate[i], adam.root_scale[i]};
+      if constexpr (kRule == Rule::rowwise_adagrad) row = accumulate_row(stepper, slot, id);
+      for_each_column<T>(update,
+                         [&](auto access, int64_t d) SIMD_LAMBDA { stepper.step(access, slot, id, d, row); });
+    }
+  }
+}
+
+}  // namespace
+
+void update_rows(const RowUpdate& update) {
+  dispatch(update, [&]<class T, Rule kRule> {
+    const RowStepper<T, kRule> stepper(update);
+    parallel_for(update.count, grain_for(2 * update.features + 32),
+                 [&](int64_t begin, int64_t end) { update_slots(stepper, begin, end); });
+  });
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,69 @@
+"""The optimizers on DTensor parameters, against the same run on whole tensors."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.testing import assert_close
+
+from tests.test_optim import MIXED, SETTINGS, ours, random_gradient, sparse
+from torch_ops import optim
+
+
+def build(mesh=None):
+    """Shards of uneven size, one that is empty, a replica and a plain tensor."""
+    torch.manual_seed(0)
+    model = nn.ParameterList(torch.randn(shape) for shape in [(7, 3), (1,), (4, 2), (2,)])
+    for index, placement in enumerate([Shard(0), Shard(0), Replicate()] if mesh else []):
+        model[index] = nn.Parameter(distribute_tensor(model[index].detach(), mesh, [placement]))
+    return model
+
+
+def local_gradient(param, grad):
+    if not hasattr(param, "placements"):
+        return grad
+    if not grad.is_sparse:
+        return distribute_tensor(grad, param.device_mesh, param.placements)
+    own = distribute_tensor(torch.arange(len(param)), param.device_mesh, param.placements).to_local()
+    kept = torch.isin(grad._indices()[0], own)
+    return sparse(grad._indices()[0, kept], grad._values()[kept], torch.empty(param.shape))
+
+
+def train(model, optimizer):
+    torch.manual_seed(1)
+    norms = []
+    for kind, norm_type in zip(MIXED, [2, 2, "inf", 2, 1, 3]):
+        for param in model:
+            param.grad = local_gradient(param, random_gradient(torch.empty(param.shape), kind))
+        norms.append(optim.clip_grad_norm_(model.parameters(), 1, norm_type))
+        optimizer.step()
+    optimizer.zero_grad()
+    return norms, [param.full_tensor() if hasattr(param, "placements") else param for param in model]
+
+
+def run_rank(rank, folder):
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+    for rule in SETTINGS:
+        whole, model = build(), build(mesh)
+        expected, optimizer = ours(rule, whole.parameters()), ours(rule, model.parameters())
+        assert_close(train(model, optimizer), train(whole, expected))
+        dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / rule)
+        optimizer.load_state_dict(expected.state_dict())  # Whole tensors are sharded on the way in.
+        assert_close(train(model, optimizer), train(whole, expected))
+    dist.destroy_process_group()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_two_ranks_equal_one_and_their_checkpoint_loads_on_one(tmp_path):
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    for rule in SETTINGS:
+        model = build()
+        expected, loaded = ours(rule, model.parameters()), ours(rule, model.parameters())
+        train(model, expected)
+        dcp.load(state := get_optimizer_state_dict(model, loaded), checkpoint_id=tmp_path / rule)
+        set_optimizer_state_dict(model, loaded, state)
+        assert_close(loaded.state_dict()["state"], expected.state_dict()["state"])
