@@ -1,0 +1,171 @@
+// Per-column bucketing. A value's bucket is the number of its list's boundaries that lie below it.
+//
+// Features are compared as keys of type K: float, double or int64_t, which hold them exactly. Boundaries are
+// of type B, one of the same three, and become keys in a way that keeps every comparison's result.
+#pragma once
+
+#include <cmath>
+#include <limits>
+
+#include "common/runtime.h"
+
+namespace torch_ops {
+
+enum class Number { float32, float64, int64, bfloat16, float16, int32, int16, int8, uint8 };
+
+struct Features {
+  Number type;
+  const void* values;  // (rows, columns), with any strides
+  int64_t rows, columns, row_stride, column_stride;
+
+  // Returns body(values), with the pointer's true type. K must be the key type.
+  template <class K, class Body>
+  HOST_DEVICE auto visit(Body body) const {
+    if constexpr (std::is_same_v<K, float>) {
+      if (type == Number::bfloat16) return body(static_cast<const BFloat16*>(values));
+      if (type == Number::float16) return body(static_cast<const Half*>(values));
+    } else if constexpr (std::is_same_v<K, int64_t>) {
+      if (type == Number::int32) return body(static_cast<const int32_t*>(values));
+      if (type == Number::int16) return body(static_cast<const int16_t*>(values));
+      if (type == Number::int8) return body(static_cast<const int8_t*>(values));
+      if (type == Number::uint8) return body(static_cast<const uint8_t*>(values));
+    }
+    return body(static_cast<const K*>(values));
+  }
+
+  template <class K>
+  HOST_DEVICE K at(int64_t row, int64_t column) const {
+    const int64_t offset = row * row_stride + column * column_stride;
+    return visit<K>([offset](const auto* typed) { return K(typed[offset]); });
+  }
+};
+
+// A contiguous vector of int32 or int64.
+struct Integers {
+  const void* values;
+  bool is_wide;
+
+  HOST_DEVICE int64_t operator[](int64_t i) const {
+    return is_wide ? static_cast<const int64_t*>(values)[i] : static_cast<const int32_t*>(values)[i];
+  }
+};
+
+// List f has lengths[f] boundaries, and serves column indices[f].
+struct BoundaryLists {
+  Number type;             // float32, float64 or int64
+  const void* boundaries;  // (total,): the lists, end to end
+  Integers indices, lengths;
+  int64_t count, total;
+};
+
+// Calls `body.template operator()<K, B>()`.
+template <class Body>
+void dispatch_keys(const Features& features, const BoundaryLists& lists, Body&& body) {
+  const auto with_key = [&]<class K>(K) {
+    if (lists.type == Number::float32) return body.template operator()<K, float>();
+    if (lists.type == Number::float64) return body.template operator()<K, double>();
+    body.template operator()<K, int64_t>();
+  };
+  const Number type = features.type;
+  if (type == Number::float64) return with_key(double());
+  const bool is_float = type == Number::float32 || type == Number::bfloat16 || type == Number::float16;
+  is_float ? with_key(float()) : with_key(int64_t());
+}
+
+// Between reals, the nearest key. Between a real and an integer, the greatest key that is not above the
+// boundary, so that `boundary < x` is decided exactly.
+template <class K, class B>
+HOST_DEVICE K as_key(B boundary) {
+  if constexpr (std::is_integral_v<K> == std::is_integral_v<B>) {
+    return K(boundary);
+  } else if constexpr (std::is_integral_v<K>) {
+    return boundary >= B(0x1p63) ? INT64_MAX : boundary >= B(-0x1p63) ? K(std::floor(boundary)) : INT64_MIN;
+  } else {
+    const K nearest = K(boundary);
+    const bool is_above = nearest >= K(0x1p63) || int64_t(nearest) > boundary;
+    return is_above ? std::nextafter(nearest, K(-0x1p64)) : nearest;
+  }
+}
+
+// Whether the boundary lies below even the least integer, which no key can express.
+template <class K, class B>
+HOST_DEVICE bool is_below_all_keys(B boundary) {
+  if constexpr (std::is_integral_v<K> && !std::is_integral_v<B>) return boundary < B(-0x1p63);
+  return false;
+}
+
+// A binary search without branches on the data. NaN passes every boundary.
+template <class K, class B>
+HOST_DEVICE int32_t find_bucket(K x, const B* list, int32_t length, int stride = 1) {
+  const auto passes = [&](int32_t position) {
+    const B boundary = list[position * stride];
+    return int32_t(!(x <= as_key<K>(boundary))) | int32_t(is_below_all_keys<K>(boundary));
+  };
+  if (length == 0) return 0;
+  int32_t low = 0;
+  for (; length > 1; length -= length / 2) low += length / 2 & -passes(low + length / 2 - 1);
+  return low + passes(low);
+}
+
+// Writes buckets (rows, count) and starts (count,), where each list begins in the boundaries. Indices and
+// lengths are always checked, and with `check_order` the boundaries too.
+void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
+                     int32_t* buckets);
+
+// The rows of an embedding table that each value uses. A list owns one row per bucket, or per knot if it
+// interpolates, and then one for NaN. Reals are in the table's accumulator type.
+struct BucketRows {
+  Dtype dtype;
+  bool interpolate;
+  int64_t* ids;   // (rows * count, 1); or (rows * count, 2), the second being -1 where the result is flat
+  void* weights;  // (rows * count, 2), if it interpolates
+  void* slopes;   // (rows * count,): the derivative of the second weight, if it interpolates
+};
+
+// (a - b) / 2, without overflow, and without losing the low digits of two large integers.
+template <class X, class Y>
+HOST_DEVICE double half_gap(X a, Y b) {
+  if constexpr (std::is_integral_v<X> && std::is_integral_v<Y>) return double(uint64_t(a) - uint64_t(b)) / 2;
+  return double(a) / 2 - double(b) / 2;
+}
+
+// A real knot is rounded as in the search, but stays finite.
+template <class K, class B>
+HOST_DEVICE B as_knot(B knot) {
+  if constexpr (std::is_same_v<K, float> && std::is_same_v<B, double>) {
+    constexpr double kMost = std::numeric_limits<float>::max();
+    return float(knot > kMost ? kMost : knot < -kMost ? -kMost : knot);
+  }
+  return knot;
+}
+
+// Fills in `item` of the result: value x fell into `bucket` of list f, which begins at `start`.
+template <class A, class B, class K>
+HOST_DEVICE void place_value(const BoundaryLists& lists, int64_t f, int64_t start, K x, int32_t bucket,
+                             int64_t item, const BucketRows& result) {
+  const int64_t length = lists.lengths[f];
+  if (!result.interpolate) {
+    result.ids[item] = start + 2 * f + bucket + (x != x);
+    return;
+  }
+  const bool is_between = bucket > 0 && bucket < length;
+  double share = 0, slope = 0;
+  if (is_between) {
+    const B* upper = static_cast<const B*>(lists.boundaries) + start + bucket;
+    const B low = as_knot<K>(upper[-1]);
+    const double width = half_gap(as_knot<K>(*upper), low);
+    share = half_gap(x, low) / width, slope = 0.5 / width;
+    share = share < 1 ? share : 1;
+  }
+  const int64_t row = start + f + bucket - (bucket > 0 && x == x);
+  result.ids[2 * item] = row, result.ids[2 * item + 1] = is_between ? row + 1 : -1;
+  static_cast<A*>(result.weights)[2 * item] = A(1 - share);
+  static_cast<A*>(result.weights)[2 * item + 1] = A(share);
+  static_cast<A*>(result.slopes)[item] = A(slope);
+}
+
+// `starts` and `buckets` are batch_bucketize's.
+void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
+                 BucketRows result);
+
+}  // namespace torch_ops

@@ -1,0 +1,112 @@
+#include "common/bucketize.h"
+
+#include <ATen/ops/index_select.h>
+
+#include "ops/rows.h"
+
+namespace torch_ops {
+namespace {
+
+Number number_type(const char* name, const Tensor& tensor) {
+  constexpr at::ScalarType kTypes[] = {at::kFloat, at::kDouble, at::kLong, at::kBFloat16, at::kHalf,
+                                       at::kInt,   at::kShort,  at::kChar, at::kByte};  // As in Number.
+  const auto* found = std::find(std::begin(kTypes), std::end(kTypes), tensor.scalar_type());
+  TORCH_CHECK_TYPE(found != std::end(kTypes), name, " must hold real numbers, got ", tensor.scalar_type());
+  return Number(found - kTypes);
+}
+
+// Checks the arguments, searches, and keeps the tensors alive that the kernels' views point into.
+class BucketSearch {
+ public:
+  BucketSearch(const Tensor& feature, const Tensor& indices, const Tensor& boundaries, const Tensor& lengths,
+               bool check_order) {
+    check_tensor("feature", feature, feature.scalar_type(), feature.sizes(), feature);
+    TORCH_CHECK_VALUE(feature.dim() > 0, "feature must have shape (*, columns)");
+    at::DimVector shape(feature.sizes());
+    const int64_t columns = shape.back(), rows = c10::multiply_integers(shape.begin(), shape.end() - 1);
+    matrix_ = feature.dim() == 2 ? feature : feature.reshape({rows, columns});
+    features = {number_type("feature", feature),
+                read_pointer(matrix_),
+                rows,
+                columns,
+                matrix_.stride(0),
+                matrix_.stride(1)};
+
+    boundaries_ = checked_contiguous("boundaries", boundaries, boundaries.scalar_type(), {-1}, feature);
+    if (number_type("boundaries", boundaries) > Number::int64) {
+      boundaries_ = boundaries_.to(boundaries.is_floating_point() ? at::kFloat : at::kLong);
+    }
+    const auto integers = [&](const char* name, const Tensor& tensor, int64_t size, Tensor& kept) {
+      const bool is_wide = tensor.scalar_type() != at::kInt;
+      kept = checked_contiguous(name, tensor, is_wide ? at::kLong : at::kInt, {size}, feature);
+      return Integers{read_pointer(kept), is_wide};
+    };
+    const int64_t count = shape.back() = indices.numel();
+    lists = {number_type("boundaries", boundaries_),
+             read_pointer(boundaries_),
+             integers("indices", indices, count, indices_),
+             integers("lengths", lengths, count, lengths_),
+             count,
+             boundaries.numel()};
+
+    starts = allocate({count}, at::kLong, feature), buckets = allocate(shape, at::kInt, feature);
+    batch_bucketize(features, lists, check_order, write_pointer<int64_t>(starts),
+                    write_pointer<int32_t>(buckets));
+  }
+
+  Features features;
+  BoundaryLists lists;
+  Tensor starts, buckets;
+
+ private:
+  Tensor matrix_, boundaries_, indices_, lengths_;
+};
+
+Tensor batch_bucketize_op(const Tensor& feature, const Tensor& indices, const Tensor& boundaries,
+                          const Tensor& lengths, bool check_order) {
+  const CallScope scope(feature);
+  return BucketSearch(feature, indices, boundaries, lengths, check_order).buckets;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> bucket_embedding_op(const Tensor& feature, const Tensor& indices,
+                                                               const Tensor& boundaries,
+                                                               const Tensor& lengths, const Tensor& weight,
+                                                               bool interpolate) {
+  const CallScope scope(feature);
+  const Table table = checked_table(weight, std::nullopt, feature);
+  const BucketSearch search(feature, indices, boundaries, lengths, false);
+  const int64_t table_rows = search.lists.total + (interpolate ? 1 : 2) * search.lists.count;
+  TORCH_CHECK_VALUE(table.rows == table_rows, "weight must have ", table_rows, " rows, got ", table.rows);
+
+  const int64_t items = search.buckets.numel(), mixed = interpolate ? items : 0;
+  const auto sum_type = accumulator_type(weight);
+  const Tensor ids = allocate({items, interpolate ? 2 : 1}, at::kLong, feature);
+  const Tensor weights = allocate({mixed, 2}, sum_type, feature),
+               slopes = allocate({mixed}, sum_type, feature);
+  bucket_rows(
+      search.features, search.lists, read_pointer<int64_t>(search.starts),
+      read_pointer<int32_t>(search.buckets),
+      {table.dtype, interpolate, write_pointer<int64_t>(ids), write_pointer(weights), write_pointer(slopes)});
+
+  at::DimVector shape(search.buckets.sizes());
+  shape.push_back(table.features);
+  Tensor output = allocate(shape, interpolate ? sum_type : weight.scalar_type(), feature);
+  if (interpolate) {
+    weighted_row_sums(table, {read_pointer<int64_t>(ids), items, 2}, read_pointer(weights),
+                      write_pointer(output));
+    output = output.to(weight.scalar_type());
+  } else {
+    Tensor flat = output.view({items, table.features});
+    at::index_select_out(flat, weight, 0, ids.view({items}));
+  }
+  return {output, ids, weights, slopes};
+}
+
+}  // namespace
+
+TORCH_OPS_KERNELS(m) {
+  m.impl("_batch_bucketize", &batch_bucketize_op);
+  m.impl("_bucket_embedding", &bucket_embedding_op);
+}
+
+}  // namespace torch_ops

@@ -1,0 +1,200 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.contract import ModuleContract, OperatorContract, assert_accurate, assert_identical, cotangent
+from torch_ops import BatchBucketize, BucketEmbedding
+from torch_ops.bucketize.embedding import _bucket_embedding
+
+INF, NAN = math.inf, math.nan
+
+
+class TestPlain(OperatorContract):
+    differentiable = ("weight",)
+    per_example = autocast = ("feature",)
+    interpolate = False
+
+    def arguments(self, examples, dtype):
+        return dict(
+            # Odd sixteenths keep finite differences away from the knots.
+            feature=((torch.randint(-12, 12, (examples, 4)) + 0.5) / 8).to(dtype),
+            weight=torch.randn(11 if self.interpolate else 14, 5).to(dtype),
+            indices=torch.tensor([3, 0, 3]),
+            boundaries=torch.tensor([-1, 0, 0.5, -0.75, 1, -0.25, 0.25, 1.25], dtype=torch.float64),
+            lengths=torch.tensor([3, 2, 3]),
+        )
+
+    def call(self, feature, weight, indices, boundaries, lengths):
+        return _bucket_embedding(feature, indices, boundaries, lengths, weight, self.interpolate, False)
+
+    def test_errors_name_the_argument(self, cpu):
+        """The module is the public face, so it is the module that words the errors."""
+        module = BucketEmbedding(BatchBucketize([[0, 1]], [1]), 2, interpolate=self.interpolate)
+        for feature, error, message in [
+            ([[1.0, 2.0]], TypeError, "feature"),
+            (torch.zeros(1, 2, dtype=torch.complex64), TypeError, "feature"),
+            (torch.zeros(1, 2, device="meta"), ValueError, "device"),
+            (torch.zeros(1, 1), IndexError, "indices"),
+        ]:
+            with pytest.raises(error, match=message):
+                module(feature)
+        module.weight = torch.nn.Parameter(torch.zeros(9, 2))
+        with pytest.raises(ValueError, match=r"weight must have \d rows, got 9"):
+            module(torch.zeros(1, 2))
+
+
+class TestInterpolated(TestPlain):
+    differentiable = ("feature", "weight")
+    interpolate = inductor = True
+
+
+class TestPlainModule(ModuleContract):
+    repr_shows = "embedding_dim=3"
+    interpolate = False
+
+    def build(self, **factory):
+        bucketize = BatchBucketize.from_quantiles(torch.randn(40, 2), int(torch.randint(2, 9, ())))
+        return BucketEmbedding(bucketize, 3, interpolate=self.interpolate, **factory)
+
+    def inputs(self, dtype):
+        return (torch.randn(9, 2).to(dtype),)
+
+
+class TestInterpolatedModule(TestPlainModule):
+    interpolate = True
+
+
+def row_weights(lists, feature, interpolate):
+    """(examples, lists, rows of the table): how much of each row goes into each embedding."""
+    blocks = []
+    for knots, column in zip(lists, feature.double().t().tolist()):
+        rows = len(knots) + (1 if interpolate else 2)
+        block = torch.zeros(len(column), rows, dtype=torch.float64)
+        for example, value in enumerate(column):
+            if math.isnan(value):
+                block[example, -1] = 1
+            elif interpolate:
+                block[example, :-1] = torch.tensor([np.interp(value, knots, hat) for hat in np.eye(rows - 1)])
+            else:
+                block[example, sum(knot < value for knot in knots)] = 1
+        blocks.append(block)
+    return torch.block_diag(*blocks).view(len(lists), len(feature), -1).transpose(0, 1)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("interpolate", [False, True])
+@pytest.mark.parametrize(("examples", "width"), [(1, 1), (6, 50), (45, 16), (70, 3)])
+def test_equals_weighted_rows(device, examples, width, interpolate, sparse):
+    lists = [(torch.randperm(40)[:length].sort().values / 8 - 2.5).tolist() for length in (2, 17, 5)]
+    pool = torch.cat([torch.randn(30), torch.tensor([NAN, INF, -INF, *lists[0], *lists[2]])])
+    feature = pool[torch.randint(len(pool), (examples, 3))]
+    module = BucketEmbedding(
+        BatchBucketize(lists), width, interpolate=interpolate, sparse=sparse, device=device
+    )
+    torch.nn.init.normal_(module.weight)
+    output = module(feature.to(device))
+    output.backward(cotangent(output))
+
+    mix = row_weights(lists, feature, interpolate)
+    assert_accurate(output, mix @ module.weight.detach().cpu().double())
+    assert_accurate(module.weight.grad, torch.einsum("nfr,nfd->rd", mix, cotangent(output).cpu().double()))
+    assert module.weight.grad.is_sparse == sparse
+    if sparse:
+        assert module.weight.grad._indices()[0].tolist() == mix.sum((0, 1)).nonzero().flatten().tolist()
+
+
+@pytest.mark.parametrize("interpolate", [False, True])
+def test_initial_rows(interpolate):
+    module = BucketEmbedding(
+        BatchBucketize.from_quantiles(torch.randn(500, 4), 32), 64, interpolate=interpolate
+    )
+    assert not module(torch.full((4,), NAN)).any()
+    assert (module.weight == 0).all(1).nonzero().flatten().tolist() == (module.offsets[1:] - 1).tolist()
+    assert module.weight.std().item() == pytest.approx(0.02, rel=0.05)
+
+
+def numbered(bucketize, device):
+    """An interpolated embedding whose row i is the number i."""
+    module = BucketEmbedding(bucketize, 1, interpolate=True, device=device)
+    module.weight.detach().copy_(torch.arange(len(module.weight))[:, None])
+    return module
+
+
+@pytest.mark.kernels
+def test_slope_is_zero_outside_the_knots_and_at_nan(device):
+    module = numbered(BatchBucketize([[-INF, 0, 2, 2, 6, INF]]), device)
+    feature = torch.tensor([-INF, -1, 1, 2, 3, 7, INF, NAN], device=device)[:, None].requires_grad_()
+    output = module(feature)
+    assert output.flatten().tolist() == [0, 0, 0.5, 1, 1.25, 2, 2, 3]
+    output.sum().backward()
+    assert feature.grad.flatten().tolist() == [0, 0, 0.5, 0.5, 0.25, 0, 0, 0]
+
+
+def test_quantile_knots_reach_the_extremes(device):
+    module = numbered(BatchBucketize.from_quantiles(torch.tensor([[0.0], [2], [3], [10]]), 2), device)
+    assert module(torch.tensor([[-1.0], [1], [6], [11]], device=device)).flatten().tolist() == [
+        0,
+        0.5,
+        1.5,
+        2,
+    ]
+
+
+@pytest.mark.kernels
+def test_constant_and_empty_columns_are_flat(device):
+    module = numbered(BatchBucketize.from_quantiles(torch.tensor([[5, NAN], [5, NAN]]), 4), device)
+    feature = torch.tensor([[4, -1], [6, 1], [NAN, NAN]], device=device)
+    assert module(feature)[..., 0].tolist() == [[0, 2], [0, 2], [1, 3]]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("knots", "value", "dtype"),
+    [
+        ([2**60 + 1, 2**60 + 5], 2**60 + 3, torch.int64),
+        ([-(2**63), 2**63 - 1], 0, torch.int64),
+        ([0.5, 1.5], 1, torch.uint8),
+        ([-1.5e308, 1.5e308], 0, torch.float64),
+        ([-1e300, 1e300], 0, torch.float32),
+    ],
+)
+def test_midpoints_at_the_limits_of_the_types(device, knots, value, dtype):
+    feature = torch.tensor([value], dtype=dtype, device=device)
+    assert numbered(BatchBucketize([knots]), device)(feature).item() == 0.5
+
+
+@pytest.mark.parametrize("boundaries", [[], [1], [1, 1], [1, INF]])
+def test_given_boundaries_must_leave_two_knots(boundaries):
+    with pytest.raises(ValueError, match="list 1"):
+        BucketEmbedding(BatchBucketize([[0, 1], boundaries]), 2, interpolate=True)
+
+
+@pytest.mark.parametrize("interpolate", [False, True])
+@pytest.mark.parametrize("shape", [(3,), (2, 5, 3)])
+def test_leading_dimensions(device, shape, interpolate):
+    module = BucketEmbedding(BatchBucketize([[-9, 9]] * 2, [2, 0]), 4, interpolate=interpolate, device=device)
+    feature = torch.randn(shape, device=device, requires_grad=True)
+    outputs = module(feature), module(feature.view(-1, 3)).view(*shape[:-1], 2, 4)
+    leaves = (module.weight, feature) if interpolate else (module.weight,)
+    assert_identical(*outputs)
+    assert_close(*(torch.autograd.grad(output, leaves, cotangent(output)) for output in outputs))
+
+
+def test_sparse_gradient_under_compile(device):
+    torch.compiler.reset()
+    module = BucketEmbedding(BatchBucketize([[0, 1]]), 2, sparse=True, device=device)
+    torch.compile(module, backend="aot_eager")(torch.ones(3, 1, device=device)).sum().backward()
+    assert module.weight.grad._indices().tolist() == [[1]]
+    assert module.weight.grad._values().tolist() == [[3, 3]]
+
+
+def test_a_refused_checkpoint_changes_nothing():
+    module, other = (BucketEmbedding(BatchBucketize([range(n)]), width) for n, width in ((2, 2), (5, 3)))
+    before = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    with pytest.raises(ValueError, match="weight of shape"):
+        module.load_state_dict(other.state_dict())
+    assert_identical(dict(module.state_dict()), before)
