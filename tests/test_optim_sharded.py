@@ -54,6 +54,7 @@ def run_rank(rank, folder):
         dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / rule)
         optimizer.load_state_dict(expected.state_dict())  # Whole tensors are sharded on the way in.
         assert_close(train(model, optimizer), train(whole, expected))
+    dist.barrier()  # Gloo aborts a process that exits while one of its threads still holds a tensor.
     dist.destroy_process_group()
 
 

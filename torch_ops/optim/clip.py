@@ -35,7 +35,7 @@ def clip_grad_norm_(
 
 
 def _clip(params: list[Any], max_norm: float, norm_type: float, error_if_nonfinite: bool) -> Tensor:
-    dense, sparse = [], []
+    scaled_in_place, replaced = [], []
     whole: list[Tensor] = []
     by_sharding: dict[Any, list[Tensor]] = {}
     for param in params:
@@ -44,12 +44,18 @@ def _clip(params: list[Any], max_norm: float, norm_type: float, error_if_nonfini
             parts = by_sharding.setdefault((param.device_mesh, param.placements), [])
             parts.append(param.to_local().new_zeros(()))
         if (grad := param.grad) is not None:
+            in_place = not grad.is_sparse or _owns_its_values(grad)
             indices, values = gradient_rows(param, grad, is_dtensor)
             parts.append(values)
-            if indices is None:
-                dense.append(shards.local(grad))
+            if not grad.is_sparse:
+                scaled_in_place.append(shards.local(grad))
+            elif indices is not None and len(values) < grad._nnz() and not is_dtensor:
+                # Shorter, and so not padded. Keeping the sums saves the optimizer from taking them again.
+                replaced.append((grad, indices, values))
+            elif in_place:
+                scaled_in_place.append(grad._values())
             else:
-                sparse.append((grad, None if is_dtensor else indices, values))
+                replaced.append((grad, grad._indices(), grad._values()))
     for (mesh, placements), parts in by_sharding.items():
         whole.append(_over_ranks(_norm(parts, norm_type), mesh, placements, norm_type))
     total = _norm(whole, norm_type)
@@ -58,21 +64,22 @@ def _clip(params: list[Any], max_norm: float, norm_type: float, error_if_nonfini
     if total.is_cpu and total.item() + 1e-6 <= max_norm:
         return total
     scale = (max_norm / (total + 1e-6)).clamp_(max=1)
-    for device, grads in _grouped(dense, lambda grad: grad.device).items():
+    for device, grads in _grouped(scaled_in_place, lambda grad: grad.device).items():
         torch._foreach_mul_(grads, scale.to(device))
-    for grad, indices, values in sparse:
-        # Keeping the sums saves the optimizer from taking them again, if they are shorter and so not padded.
-        if indices is None or len(values) >= grad._nnz() or grad.sparse_dim() > 1:
-            indices, values = grad._indices(), grad._values()
-        # Not in place: autograd gives the same values to two embeddings whose outputs were added.
+    for grad, indices, values in replaced:
         values = (values * scale.to(values.device)).to(grad.dtype)
-        grad.data = torch.sparse_coo_tensor(
-            indices, values, grad.shape, is_coalesced=grad.is_coalesced(), check_invariants=False
-        )
+        grad.data = torch.sparse_coo_tensor(indices, values, grad.shape, check_invariants=False)
     return total
 
 
 _clip_eagerly = torch._disable_dynamo(_clip)
+
+
+def _owns_its_values(grad: Tensor) -> bool:
+    """Autograd gives the same memory to two embeddings whose outputs were added, and may expand one value."""
+    values = grad._values()
+    storage = values.untyped_storage()
+    return values.is_contiguous() and torch._C._storage_Use_Count(storage._cdata) == 3  # These two, and grad.
 
 
 def _grouped(tensors: list[Tensor], key: Any) -> dict[Any, list[Tensor]]:
