@@ -94,18 +94,28 @@ HOST_DEVICE bool is_below_all_keys(B boundary) {
   return false;
 }
 
-// A binary search without branches on the data. NaN passes every boundary.
-template <class K, class B>
-HOST_DEVICE int32_t find_bucket(K x, const B* list, int32_t length, int stride = 1) {
-  const auto passes = [&](int32_t position) {
-    const B boundary = list[position * stride];
+// A binary search without branches on the data. It is taken step by step, so that several can overlap.
+template <class K, class B, int Stride = 1>
+struct Bisection {
+  K x;
+  const B* list;
+  int32_t length, low = 0;  // The bucket lies in [low, low + length].
+
+  HOST_DEVICE bool is_open() const { return length > 1; }
+  HOST_DEVICE void halve() {
+    const int32_t half = length >> 1;
+    low += half & -passes(low + half - 1), length -= half;
+  }
+  HOST_DEVICE int32_t finish() {
+    while (is_open()) halve();
+    return length ? low + passes(low) : 0;
+  }
+  // NaN passes every boundary.
+  HOST_DEVICE int32_t passes(int32_t position) const {
+    const B boundary = list[position * Stride];
     return int32_t(!(x <= as_key<K>(boundary))) | int32_t(is_below_all_keys<K>(boundary));
-  };
-  if (length == 0) return 0;
-  int32_t low = 0;
-  for (; length > 1; length -= length / 2) low += length / 2 & -passes(low + length / 2 - 1);
-  return low + passes(low);
-}
+  }
+};
 
 // Writes buckets (rows, count) and starts (count,), where each list begins in the boundaries. Indices and
 // lengths are always checked, and with `check_order` the boundaries too.

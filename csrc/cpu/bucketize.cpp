@@ -31,17 +31,19 @@ void check_lists(const Features& features, const BoundaryLists& lists, int64_t* 
 
 template <class B>
 void check_sorted(const BoundaryLists& lists, const int64_t* starts) {
-  for (int64_t f = 0; f < lists.count; ++f) {
-    const B* list = static_cast<const B*>(lists.boundaries) + starts[f];
-    if (lists.lengths[f] == 0) continue;
-    simd::Nodes<B> faults{};
-    simd::for_each_vector<B>(lists.lengths[f] - 1, [&](int64_t i, int lanes) SIMD_LAMBDA {
-      faults |= ~(simd::load(list + i, lanes) <= simd::load(list + i + 1, lanes));
-    });
-    if (simd::sum(faults) == 0 && list[0] == list[0]) continue;
-    const auto which = "list " + std::to_string(f) + " is not";
-    raise_value_error(("boundaries must be sorted and free of NaN, but " + which).c_str());
-  }
+  parallel_for(lists.count, grain_for(lists.total / (lists.count + 1)), [&](int64_t begin, int64_t end) {
+    for (int64_t f = begin; f < end; ++f) {
+      const B* list = static_cast<const B*>(lists.boundaries) + starts[f];
+      if (lists.lengths[f] == 0) continue;
+      simd::Nodes<B> faults{};
+      simd::for_each_vector<B>(lists.lengths[f] - 1, [&](int64_t i, int lanes) SIMD_LAMBDA {
+        faults |= ~(simd::load(list + i, lanes) <= simd::load(list + i + 1, lanes));
+      });
+      if (simd::sum(faults) == 0 && list[0] == list[0]) continue;
+      const auto which = "list " + std::to_string(f) + " is not";
+      raise_value_error(("boundaries must be sorted and free of NaN, but " + which).c_str());
+    }
+  });
 }
 
 // The lists as search trees of keys, each padded to a whole number of levels.
@@ -176,17 +178,38 @@ void search_tiles(const Features& features, const Forest<K>& forest, int32_t* bu
   });
 }
 
-// Calls body(item, f, x) for each row's value in the column of each list f.
+// Calls body(item, f, x) for the items in [begin, end): each row's value in the column of each list f.
+// The arguments are copies, which stay in registers while the body writes.
 template <class K, class Body>
-void for_each_value(const Features& features, const BoundaryLists& lists, int64_t cost, const Body& body) {
-  parallel_for(features.rows * lists.count, grain_for(cost), [=](int64_t begin, int64_t end) {
-    const Features source = features;  // Copies stay in registers while the body writes.
-    const Integers indices = lists.indices;
-    const Body visit = body;
-    const int64_t count = lists.count;
-    for (int64_t item = begin, row = begin / count, f = begin % count; item < end; ++item) {
-      visit(item, f, source.at<K>(row, indices[f]));
-      if (++f == count) f = 0, ++row;
+SIMD_INLINE void for_each_value(Features features, BoundaryLists lists, int64_t begin, int64_t end,
+                                Body body) {
+  for (int64_t item = begin, row = begin / lists.count, f = begin % lists.count; item < end; ++item) {
+    body(item, f, features.at<K>(row, lists.indices[f]));
+    if (++f == lists.count) f = 0, ++row;
+  }
+}
+
+// Searches the lists where they lie. A batch of searches takes each step together, so their loads overlap.
+template <class K, class B>
+void search_in_place(const Features& features, const BoundaryLists& lists, const int64_t* starts,
+                     int32_t* buckets) {
+  constexpr int kBatch = 32;
+  const B* boundaries = static_cast<const B*>(lists.boundaries);
+  parallel_for(features.rows * lists.count, grain_for(64), [&](int64_t begin, int64_t end) {
+    Bisection<K, B> searches[kBatch];
+    for (int64_t first = begin; first < end; first += kBatch) {
+      const int count = std::min<int64_t>(kBatch, end - first);
+      int32_t longest = 0;
+      for_each_value<K>(features, lists, first, first + count, [&](int64_t item, int64_t f, K x) SIMD_LAMBDA {
+        searches[item - first] = {x, boundaries + starts[f], int32_t(lists.lengths[f])};
+        longest = std::max(longest, searches[item - first].length);
+      });
+      for (; longest > 1; longest -= longest / 2) {
+        for (int i = 0; i < count; ++i) {
+          if (searches[i].is_open()) searches[i].halve();
+        }
+      }
+      for (int i = 0; i < count; ++i) buckets[first + i] = searches[i].finish();
     }
   });
 }
@@ -203,9 +226,7 @@ void batch_bucketize(Features features, BoundaryLists lists, bool check_order, i
     if (features.rows >= 8 && lists.total <= std::min<int64_t>(8 * features.rows * lists.count, 1 << 28)) {
       return search_tiles(features, Forest<K>(lists, boundaries, starts), buckets);
     }
-    for_each_value<K>(features, lists, 64, [=](int64_t item, int64_t f, K x) SIMD_LAMBDA {
-      buckets[item] = find_bucket(x, boundaries + starts[f], lists.lengths[f]);
-    });
+    search_in_place<K, B>(features, lists, starts, buckets);
   });
 }
 
@@ -213,8 +234,10 @@ void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, 
                  BucketRows result) {
   dispatch_keys(features, lists, [&]<class K, class B> {
     dispatch_accumulator(result.dtype, [&]<class A> {
-      for_each_value<K>(features, lists, 8, [=](int64_t item, int64_t f, K x) SIMD_LAMBDA {
-        place_value<A, B>(lists, f, starts[f], x, buckets[item], item, result);
+      parallel_for(features.rows * lists.count, grain_for(8), [&](int64_t begin, int64_t end) {
+        for_each_value<K>(features, lists, begin, end, [=](int64_t item, int64_t f, K x) SIMD_LAMBDA {
+          place_value<A, B>(lists, f, starts[f], x, buckets[item], item, result);
+        });
       });
     });
   });

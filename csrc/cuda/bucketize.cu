@@ -71,7 +71,8 @@ __global__ void bucketize_kernel(Features features, BoundaryLists lists, bool ch
     for (int i = 0; i < kBatch; ++i) {
       if (row + i >= end) break;
       buckets[(row + i) * lists.count + f] =
-          is_cached ? find_bucket(values[i], cache, length, kWarp) : find_bucket(values[i], list, length);
+          is_cached ? Bisection<K, Cached, kWarp>{values[i], cache, length}.finish()
+                    : Bisection<K, B>{values[i], list, length}.finish();
     }
   }
 }

@@ -49,17 +49,23 @@ class BucketSearch {
              count,
              boundaries.numel()};
 
-    starts = allocate({count}, at::kLong, feature), buckets = allocate(shape, at::kInt, feature);
-    batch_bucketize(features, lists, check_order, write_pointer<int64_t>(starts),
-                    write_pointer<int32_t>(buckets));
+    if (TORCH_OPS_CUDA_KERNELS) {
+      starts = write_pointer<int64_t>(device_starts_ = allocate({count}, at::kLong, feature));
+    } else {
+      host_starts_.resize_for_overwrite(count), starts = host_starts_.data();
+    }
+    buckets = allocate(shape, at::kInt, feature);
+    batch_bucketize(features, lists, check_order, starts, write_pointer<int32_t>(buckets));
   }
 
   Features features;
   BoundaryLists lists;
-  Tensor starts, buckets;
+  int64_t* starts;
+  Tensor buckets;
 
  private:
-  Tensor matrix_, boundaries_, indices_, lengths_;
+  Tensor matrix_, boundaries_, indices_, lengths_, device_starts_;
+  c10::SmallVector<int64_t, 256> host_starts_;  // A tensor would take a tenth of a small call.
 };
 
 Tensor batch_bucketize_op(const Tensor& feature, const Tensor& indices, const Tensor& boundaries,
@@ -84,8 +90,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> bucket_embedding_op(const Tensor& fea
   const Tensor weights = allocate({mixed, 2}, sum_type, feature),
                slopes = allocate({mixed}, sum_type, feature);
   bucket_rows(
-      search.features, search.lists, read_pointer<int64_t>(search.starts),
-      read_pointer<int32_t>(search.buckets),
+      search.features, search.lists, search.starts, read_pointer<int32_t>(search.buckets),
       {table.dtype, interpolate, write_pointer<int64_t>(ids), write_pointer(weights), write_pointer(slopes)});
 
   at::DimVector shape(search.buckets.sizes());

@@ -18,6 +18,10 @@ from .module import BatchBucketize, Device
 from .search import check_feature, find_buckets
 
 
+def _table_rows(boundaries: Tensor, lengths: Tensor, interpolate: bool) -> int:
+    return boundaries.shape[0] + lengths.shape[0] * (1 if interpolate else 2)
+
+
 def _half_gap(a: Tensor, b: Tensor) -> Tensor:
     """(a - b) / 2 in float64, without overflow, and without losing the low digits of two large integers."""
     if a.is_floating_point() or b.is_floating_point():
@@ -29,12 +33,15 @@ def _half_gap(a: Tensor, b: Tensor) -> Tensor:
 def _aten_embed(
     feature: Tensor, indices: Tensor, boundaries: Tensor, lengths: Tensor, weight: Tensor, interpolate: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rows = _table_rows(boundaries, lengths, interpolate)
+    if weight.shape[0] != rows:
+        raise ValueError(f"weight must have {rows} rows, got {weight.shape[0]}")
     buckets = find_buckets(feature.detach(), indices, boundaries, lengths, False)
     values, sum_dtype = feature.index_select(-1, indices), accumulator_dtype(weight.dtype)
     if not interpolate:
-        ids = ((lengths + 2).cumsum(0) - lengths - 2 + buckets).add_(values.isnan())
-        unused = (weight.new_empty(shape, dtype=sum_dtype) for shape in ((0, 2), (0,)))
-        return gather_rows(weight, ids).to(weight.dtype), ids.view(-1, 1), next(unused), next(unused)
+        sizes, unused = lengths + 2, weight.new_empty(0, dtype=sum_dtype)
+        ids = (buckets + (sizes.cumsum(0) - sizes)).add_(values.isnan())
+        return gather_rows(weight, ids).to(weight.dtype), ids.view(-1, 1), unused.new_empty(0, 2), unused
 
     if feature.is_floating_point() and boundaries.is_floating_point():
         limits = torch.finfo(key_dtype := accumulator_dtype(feature.dtype))
@@ -91,29 +98,43 @@ def _feature_gradient(feature: Tensor, indices: Tensor, derivatives: Tensor) -> 
 class _BucketEmbedding(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        *tensors, ctx.interpolate, ctx.sparse = args
-        output, *placement = _embed(*tensors, ctx.interpolate)
-        ctx.save_for_backward(*tensors, *placement)
+        output, ids, weights, slopes = _embed(*args[:6])
+        weight, ctx.interpolate, ctx.sparse = args[4:]
+        ctx.rows = weight.shape[0]
+        ctx.save_for_backward(*((ids, weights, slopes, *args[:5]) if ctx.interpolate else (ids,)))
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, ids, weights, slopes = ctx.saved_tensors
-        if needs_aten_backward():
-            args = (*tensors, ctx.interpolate, False)
-            return backward_through(_bucket_embedding.aten, args, ctx.needs_input_grad, [grad])
-        feature, indices, _, _, weight = tensors
-        grad, grad_feature, grad_weight = grad.reshape(ids.shape[0], weight.shape[1]), None, None
-        if ctx.interpolate and ctx.needs_input_grad[0]:
-            low, high = row_logits(grad, ids, weight, None, True, False).unbind(1)
-            grad_feature = _feature_gradient(feature, indices, (high - low) * slopes)
-        if ctx.needs_input_grad[4]:
-            if ctx.interpolate and ctx.sparse:  # A value on a knot does not touch the knot before it.
-                ids = ids.masked_fill(weights == 0, -1)
-            grad_weight, _ = table_gradient(
-                grad, ids, weights if ctx.interpolate else None, weight.shape[0], weight.dtype, 0, ctx.sparse
-            )
-        return grad_feature, None, None, None, grad_weight, None, None
+        backward = _interpolated_backward if ctx.interpolate else _plain_backward
+        return backward(ctx, grad, *ctx.saved_tensors)
+
+
+def _plain_backward(ctx: Any, grad: Tensor, ids: Tensor) -> tuple[Tensor | None, ...]:
+    grad = grad.reshape(ids.shape[0], grad.shape[-1])
+    if needs_aten_backward():
+        terms = grad.to(accumulator_dtype(grad.dtype))
+        sums = torch.ops.aten.embedding_dense_backward(terms, ids[:, 0], ctx.rows, -1, False).to(grad.dtype)
+    else:
+        sums, _ = table_gradient(grad, ids, None, ctx.rows, grad.dtype, 0, ctx.sparse)
+    return None, None, None, None, sums, None, None
+
+
+def _interpolated_backward(
+    ctx: Any, grad: Tensor, ids: Tensor, weights: Tensor, slopes: Tensor, *inputs: Tensor
+) -> tuple[Tensor | None, ...]:
+    if needs_aten_backward():
+        return backward_through(_bucket_embedding.aten, (*inputs, True, False), ctx.needs_input_grad, [grad])
+    feature, indices, _, _, weight = inputs
+    grad, grad_feature, grad_weight = grad.reshape(ids.shape[0], grad.shape[-1]), None, None
+    if ctx.needs_input_grad[0]:
+        low, high = row_logits(grad, ids, weight, None, True, False).unbind(1)
+        grad_feature = _feature_gradient(feature, indices, (high - low) * slopes)
+    if ctx.needs_input_grad[4]:
+        if ctx.sparse:  # A value on a knot does not touch the knot before it.
+            ids = ids.masked_fill(weights == 0, -1)
+        grad_weight, _ = table_gradient(grad, ids, weights, ctx.rows, grad.dtype, 0, ctx.sparse)
+    return grad_feature, None, None, None, grad_weight, None, None
 
 
 def _aten_bucket_embedding(*args: Any) -> Tensor:
@@ -168,7 +189,7 @@ class BucketEmbedding(nn.Module):
                 )
         self.embedding_dim, self.interpolate, self.sparse = embedding_dim, bool(interpolate), bool(sparse)
         here = bucketize.indices.device
-        rows = self._table_rows(bucketize._buffers)
+        rows = _table_rows(*self._lists(bucketize._buffers), self.interpolate)
         self.weight = nn.Parameter(
             torch.empty(rows, embedding_dim, device=here if device is None else device, dtype=dtype)
         )
@@ -181,10 +202,6 @@ class BucketEmbedding(nn.Module):
             if self.interpolate
             else (state["boundaries"], state["lengths"])
         )
-
-    def _table_rows(self, state: Any) -> int:
-        boundaries, lengths = self._lists(state)
-        return boundaries.shape[0] + lengths.shape[0] * (1 if self.interpolate else 2)
 
     @property
     def offsets(self) -> Tensor:
@@ -203,8 +220,6 @@ class BucketEmbedding(nn.Module):
         boundaries, lengths = self._lists(state)
         check_feature(feature, boundaries)
         check_tensor("weight", weight, FLOATS, feature)
-        if weight.shape[0] != self._table_rows(state):
-            raise ValueError(f"weight must have {self._table_rows(state)} rows, got {weight.shape[0]}")
         if self.sparse and not weight.is_leaf and not is_transformed():
             raise ValueError("with sparse=True, weight must be a leaf tensor")
         if feature.requires_grad and not self.interpolate:
@@ -220,7 +235,8 @@ class BucketEmbedding(nn.Module):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         """Makes room for the table of the saved boundaries."""
-        rows = self._table_rows(self.bucketize.checked_state(state_dict, prefix + "bucketize."))
+        state = self.bucketize.checked_state(state_dict, prefix + "bucketize.")
+        rows = _table_rows(*self._lists(state), self.interpolate)
         if rows != len(self.weight):
             shape, saved = (
                 (rows, self.embedding_dim),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..checks import check_integer, check_tensor
 from .quantiles import column_quantiles
-from .search import NUMBERS, bucketize_operator, check_feature, check_layout, check_lengths, check_order
+from .search import NUMBERS, find_buckets, check_feature, check_layout, check_lengths, check_order
 
 Device = torch.device | str | None
 
@@ -147,7 +147,7 @@ class BatchBucketize(nn.Module):
     def forward(self, feature: Tensor) -> Tensor:
         state: Mapping[str, Any] = self._buffers  # Module.__getattr__ would take a tenth of a small call.
         check_feature(feature, state["boundaries"])
-        return bucketize_operator(feature, state["indices"], state["boundaries"], state["lengths"], False)
+        return find_buckets(feature, state["indices"], state["boundaries"], state["lengths"], False)
 
     def reset_parameters(self) -> None:
         """Does nothing: boundaries are not learnt."""

@@ -142,7 +142,7 @@ class _BatchBucketize(torch.autograd.Function):
         return (None,) * 5
 
 
-bucketize_operator = Operator(
+_batch_bucketize = Operator(
     "batch_bucketize" + _ARGUMENTS, _BatchBucketize, aten=find_buckets, infer=find_buckets.op
 )
 
@@ -164,4 +164,4 @@ def batch_bucketize(feature: Tensor, indices: Tensor, boundaries: Tensor, length
     """
     check_layout(indices, boundaries, lengths)
     check_feature(feature, boundaries)
-    return bucketize_operator(feature, indices, boundaries, lengths, True)
+    return _batch_bucketize(feature, indices, boundaries, lengths, True)
