@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..checks import check_integer, check_tensor
 from .quantiles import column_quantiles
-from .search import NUMBERS, find_buckets, check_feature, check_layout, check_lengths, check_order
+from .search import NUMBERS, check_feature, check_layout, check_lengths, check_order, find_buckets
 
 Device = torch.device | str | None
 
