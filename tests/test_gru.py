@@ -256,6 +256,44 @@ def test_float32_error_is_within_twice_pytorchs(cpu, steps, size):
         assert (mine - wanted).norm() <= 2 * (other - wanted).norm()
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("lengths", "reset_after"), [([1], True), ([2, 0, 3], True), ([3, 3], False)])
+def test_wide_half_layers_are_as_accurate_as_a_half_loop(device, dtype, lengths, reset_after):
+    # At this size the products may take their operands as halves.
+    layer = GRU(8, 384, reset_after=reset_after, dtype=dtype)
+    shape = max(lengths), len(lengths)
+    input, hx = torch.randn(*shape, 8).to(dtype), torch.randn(1, len(lengths), 384).to(dtype)
+
+    def results(run, device, dtype):
+        twin = copy.deepcopy(layer).to(device, dtype)
+        leaves = [tensor.to(device, dtype).requires_grad_() for tensor in (input, hx)]
+        found = with_gradients(run(twin, *leaves), [*leaves, *twin.parameters()])
+        return [tensor.double().cpu() for tensor in found]
+
+    def loop(*arguments):
+        return run_layers(*arguments, lengths, torch.zeros(shape, dtype=torch.bool))
+
+    actual = results(lambda twin, *leaves: twin(*leaves, lengths=lengths), device, dtype)
+    for mine, plain, exact in zip(actual, results(loop, "cpu", dtype), results(loop, "cpu", torch.float64)):
+        assert (mine - exact).norm() <= 1.1 * (plain - exact).norm()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("shape", [(), (3,), (4, 1, 1), (2, 3)])
+def test_broadcast_upstream_gradient(device, shape):
+    layer, input = GRU(2, 3, batch_first=True, device=device), torch.randn(4, 2, 2, device=device)
+    output, upstream = (
+        layer(input, lengths=[1, 2, 0, 2])[0],
+        torch.randn(shape, device=device).expand(4, 2, 3),
+    )
+    grads = [
+        torch.autograd.grad(output, list(layer.parameters()), grad, retain_graph=True)
+        for grad in (upstream, upstream.clone(memory_format=torch.contiguous_format))
+    ]
+    assert_identical(*grads)
+
+
 @pytest.mark.parametrize("reset_after", [True, False])
 def test_padding_is_never_read(device, reset_after):
     layer = GRU(2, 3, 2, batch_first=True, bidirectional=True, reset_after=reset_after, device=device)

@@ -92,6 +92,15 @@ struct Steps {
   }
 };
 
+// Where the rows lie in a tensor that is laid out as the input or output, with a contiguous last dimension.
+struct Strides {
+  int64_t time, row;  // `time` is 0 for a PackedSequence
+
+  HOST_DEVICE int64_t offset(const Steps& steps, int64_t t, int64_t j) const {
+    return t * time + (steps.starts && !steps.order ? steps.start(t) + j : steps.place(j)) * row;
+  }
+};
+
 // Each running sequence has a workspace of five slots of H values. Slots 0 to 2 hold the recurrent products
 // on the way forward, and their gradients on the way back.
 constexpr int kCarriedSlot = 3;  // r * h or h W_c, whichever the candidate needs; or the gradient of r * h
@@ -101,17 +110,13 @@ constexpr int kSlots = 5;
 // One sequence at one time.
 template <class T>
 struct Site {
-  int64_t t, j, row, position;
+  int64_t t, j, row;
+  int64_t output;  // the offset of the output, or of its gradient
   T* workspace;
   int64_t pitch;  // from one slot to the next
 
   HOST_DEVICE T* slot(int index) const { return workspace + index * pitch; }
 };
-
-template <class T>
-HOST_DEVICE Site<T> site(const Steps& steps, int64_t t, int64_t j, T* workspace, int64_t pitch) {
-  return {t, j, steps.start(t) + j, steps.position(t, j), workspace, pitch};
-}
 
 enum class Phase { begin, restart, gates, update, gates_and_update, end };
 
@@ -122,8 +127,13 @@ struct Pass {
   Cell cell;
   Steps steps;
   const T* weight;
-  const T* first_state;  // (N, H), or null for zeros
-  T* last_state;         // (N, H)
+  const T* first_state;    // (N, H), or null for zeros
+  T* last_state;           // (N, H)
+  Strides output_strides;  // on the way back, those of the output's gradient
+
+  HOST_DEVICE Site<T> site(int64_t t, int64_t j, T* workspace, int64_t pitch) const {
+    return {t, j, steps.start(t) + j, output_strides.offset(steps, t, j), workspace, pitch};
+  }
 
   template <Phase P, class Units>
   HOST_DEVICE void move_state(const Site<T>& at, Units units) const {
@@ -202,7 +212,7 @@ struct Forward : Pass<T> {
     const auto z = units.load(at.slot(cell.update_block())), h = units.load(at.slot(kStateSlot));
     const auto next = cell.form == Form::paddle ? (1 - z) * h + z * c : z * h + (1 - z) * c;
     units.store(at.slot(kStateSlot), next);
-    units.store(output + at.position * cell.size, next);
+    units.store(output + at.output, next);
     if (!saved.gates) return;
     units.store(saved.gates + (3 * at.row + 2) * cell.size, c);
     units.store(saved.previous + at.row * cell.size, h);
@@ -240,7 +250,7 @@ struct Backward : Pass<T> {
   HOST_DEVICE void through_update(const Site<T>& at, Units units) const {
     const Cell& cell = this->cell;
     auto grad = units.load(at.slot(kStateSlot));
-    if (grad_output) grad += units.load(grad_output + at.position * cell.size);
+    if (grad_output) grad += units.load(grad_output + at.output);
     const auto z = gate(at, cell.update_block(), units), c = gate(at, 2, units);
     const auto h = units.load(saved.previous + at.row * cell.size);
     const bool z_keeps = cell.form != Form::paddle;
@@ -292,6 +302,16 @@ void run_phase(const AnyPass& pass, Phase phase, int64_t t, int64_t sequences,
 template <class T>
 bool try_product(int64_t m, int64_t n, int64_t k, const T* a, Layout a_layout, const T* b, Layout b_layout,
                  T* c, int64_t c_stride);
+
+// Whether to hand the products of a layer in this half type to ATen as halves, rather than widen them. That
+// rounds their operands and results, but reads half the bytes and can use the device's matrix units.
+bool prefers_half_products(Dtype half, int64_t size, int64_t steps, int64_t rows);
+
+// Between a padded batch (T, N, width) and its rows (R, width). `unpad` leaves the padding out, `pad` fills
+// it with zeros, and `clear_padding` does only the latter.
+enum class Move { unpad, pad, clear_padding };
+void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
+               void* rows);
 
 #define TORCH_OPS_GRU_PASS(...)                     \
   template bool try_whole_pass(const __VA_ARGS__&); \

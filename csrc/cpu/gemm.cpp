@@ -34,7 +34,7 @@ void tile(int64_t k, const Matrix<T>& a, const T* b, int64_t b_stride, T* c, int
   }
   const T* column = a.data;
   const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
-  do {
+  const auto add_product = [&](Vec<T>(&sums)[Rows][Vectors]) SIMD_LAMBDA {
     Vec<T> row[Vectors];
     UNROLLED for (int v = 0; v < Vectors; ++v) row[v] = simd::load(b + v * kLanes<T>);
     UNROLLED for (int i = 0; i < Rows; ++i) {
@@ -42,7 +42,16 @@ void tile(int64_t k, const Matrix<T>& a, const T* b, int64_t b_stride, T* c, int
       UNROLLED for (int v = 0; v < Vectors; ++v) sums[i][v] += factor * row[v];
     }
     column += column_stride, b += b_stride;
-  } while (--k);
+  };
+  if constexpr (Rows == 1) {
+    // So few sums would wait for their own additions, so every other term goes to a second set.
+    Vec<T> others[Rows][Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) others[0][v] = Vec<T>{};
+    for (; k > 2; k -= 2) add_product(sums), add_product(others);
+    UNROLLED for (int v = 0; v < Vectors; ++v) sums[0][v] += others[0][v];
+  }
+  do add_product(sums);
+  while (--k);
   UNROLLED for (int i = 0; i < Rows; ++i) {
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       T* target = c + i * c_stride + v * kLanes<T>;
@@ -87,7 +96,7 @@ void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, Panels<T> b, 
   }
   // The columns of a wide transposed A would each need a page of their own, and share few cache sets.
   const bool gathers = a.row_stride == 1 && a.column_stride > kBlockRows && n > kTileColumns<T>;
-  static thread_local Buffer<T> gathered;
+
   const int64_t depth_step = even_part(k, kBlockDepth);
   for (int64_t row = 0; row < m; row += kBlockRows) {
     const int64_t rows = std::min(m - row, kBlockRows);
@@ -95,6 +104,7 @@ void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, Panels<T> b, 
       const int64_t depth = std::min(k - first, depth_step);
       Matrix<T> block = a.from(row, first);
       if (gathers) {
+        static thread_local Buffer<T> gathered;
         T* copy = gathered.reserve(kBlockRows * kBlockDepth);
         for (int64_t p = 0; p < depth; ++p) {
           simd::for_each_vector<T>(rows, [&](int64_t i, int lanes) SIMD_LAMBDA {

@@ -1,7 +1,7 @@
 // Register-tiled matrix products for float and double, to be called from inside other kernels.
 //
 // All compute C (m x n) = A (m x k) B (k x n), or add that to C. C's rows are contiguous and `c_stride`
-// apart. Any size may be 0. An element of C depends only on its own row of A and column of B.
+// apart. Any size may be 0. A NaN in one row of A reaches only that row of C.
 #pragma once
 
 #include <memory>

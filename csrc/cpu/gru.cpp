@@ -37,7 +37,7 @@ __attribute__((noinline)) void apply(const AnyPass pass, int64_t t, Range sequen
   } else {
     for (int64_t j = sequences.begin; j < sequences.end; ++j, workspaces += kSlots * pitch) {
       if (P == Phase::restart && !pass.steps.restarts(t, j)) continue;
-      const Site<T> at = site(pass.steps, t, j, workspaces, pitch);
+      const Site<T> at = pass.site(t, j, workspaces, pitch);
       simd::for_each_vector<T>(units.size(), [&](int64_t offset, int count) SIMD_LAMBDA {
         pass.template apply<P>(at, VectorOfUnits<T>{units.begin + offset, count});
       });
@@ -112,7 +112,7 @@ class TimeLoop {
   void step_forward() const {
     const bool after = pass_.cell.resets_after();
     stage([&](Range units) {
-      for (int block = 0; block < 2 + after; ++block) product(block, kStateSlot, block, units, false);
+      for_each_block(2 + after, [&](int block) { product(block, kStateSlot, block, units, false); });
       phase<Phase::gates>(units);
     });
     stage([&](Range units) {
@@ -131,8 +131,14 @@ class TimeLoop {
       });
     }
     stage([&](Range units) {
-      for (int block = 0; block < 2 + after; ++block) product(block, block, kStateSlot, units, true);
+      for_each_block(2 + after, [&](int block) { product(block, block, kStateSlot, units, true); });
     });
+  }
+
+  // Forwards and backwards in turn, so that each step starts on the weights that are still in cache.
+  template <class Body>
+  void for_each_block(int count, const Body& body) const {
+    for (int i = 0; i < count; ++i) body(t_ % 2 ? count - 1 - i : i);
   }
 
   template <class Body>
@@ -225,6 +231,31 @@ bool try_product(int64_t m, int64_t n, int64_t k, const T* a, Layout a_layout, c
   gemm::parallel_multiply<T>(m, n, k, {a, a_layout.row_stride, a_layout.column_stride},
                              {b, b_layout.row_stride, b_layout.column_stride}, c, c_stride);
   return true;
+}
+
+bool prefers_half_products([[maybe_unused]] Dtype half, int64_t size, int64_t steps, int64_t rows) {
+#ifdef __AVX512F__
+  if (half == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16")) return size >= (steps > 1 ? 384 : 256);
+#endif
+  return size >= 256 && steps == 1 && rows <= 2;  // Widening the weights would take longer than using them.
+}
+
+void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
+               void* rows) {
+  dispatch(dtype, [&]<class T> {
+    parallel_for(steps.count, grain_for(steps.sequences * width / 4), [&](int64_t begin, int64_t end) {
+      for (int64_t t = begin; t < end; ++t) {
+        const int64_t active = steps.active(t), bytes = width * sizeof(T);
+        const auto place = [&](int64_t j) { return static_cast<T*>(padded) + strides.offset(steps, t, j); };
+        for (int64_t j = 0; move != Move::clear_padding && j < active; ++j) {
+          T* row = static_cast<T*>(rows) + (steps.start(t) + j) * width;
+          move == Move::pad ? std::memcpy(place(j), row, bytes) : std::memcpy(row, place(j), bytes);
+        }
+        for (int64_t j = active; move != Move::unpad && j < steps.sequences; ++j)
+          std::fill_n(place(j), width, T(0));
+      }
+    });
+  });
 }
 
 TORCH_OPS_GRU_LAUNCHERS(float)

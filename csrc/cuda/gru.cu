@@ -24,8 +24,24 @@ template <Phase P, class AnyPass, class T>
 __global__ void phase_kernel(AnyPass pass, int64_t t, int64_t sequences, T* workspaces) {
   const int64_t size = pass.cell.size, j = global_thread() / size;
   if (j >= sequences) return;
-  pass.template apply<P>(site(pass.steps, t, j, workspaces + j * kSlots * size, size),
+  pass.template apply<P>(pass.site(t, j, workspaces + j * kSlots * size, size),
                          OneUnit<T>{global_thread() % size});
+}
+
+// A thread per element of the padded batch.
+template <class T>
+__global__ void move_rows_kernel(Move move, Steps steps, int64_t width, T* padded, Strides strides, T* rows) {
+  const int64_t column = global_thread() % width, line = global_thread() / width;
+  const int64_t t = line / steps.sequences, j = line % steps.sequences;
+  if (t >= steps.count) return;
+  const int64_t place = strides.offset(steps, t, j) + column, row = (steps.start(t) + j) * width + column;
+  if (j >= steps.active(t)) {
+    if (move != Move::unpad) padded[place] = T(0.0f);
+  } else if (move == Move::unpad) {
+    rows[row] = padded[place];
+  } else if (move == Move::pad) {
+    padded[place] = rows[row];
+  }
 }
 
 __device__ __forceinline__ void prefetch([[maybe_unused]] const void* address) {
@@ -78,12 +94,12 @@ __global__ void __launch_bounds__(3 * Pitch) whole_pass_kernel(AnyPass pass) {
   // Units past H stay zero, so the products may run over all of Pitch.
   for (int i = threadIdx.x; i < kSharedSlots * Pitch; i += 3 * Pitch) workspace[i] = 0;
   __syncthreads();
-  if (runs_phases) pass.template apply<Phase::begin>(site(steps, 0, j, workspace, Pitch), units);
+  if (runs_phases) pass.template apply<Phase::begin>(pass.site(0, j, workspace, Pitch), units);
 
   for (int64_t step = 0; step < steps.count; ++step) {
     const int64_t t = steps.time(AnyPass::kIsForward ? step : steps.count - 1 - step);
     if (j >= steps.active(t)) continue;
-    const Site<T> at = site(steps, t, j, workspace, Pitch);
+    const Site<T> at = pass.site(t, j, workspace, Pitch);
     const int64_t next_t = AnyPass::kIsForward != steps.reverse ? t + 1 : t - 1;
     const bool has_next = exists && next_t >= 0 && next_t < steps.count && j < steps.active(next_t);
     const int64_t next_row = has_next ? steps.start(next_t) + j : 0;
@@ -106,7 +122,7 @@ __global__ void __launch_bounds__(3 * Pitch) whole_pass_kernel(AnyPass pass) {
         prefetch(pass.saved.gates + (3 * next_row + block) * size + unit);
         if (block < 2) prefetch((block ? pass.saved.carried : pass.saved.previous) + next_row * size + unit);
         if (block == 2 && pass.grad_output)
-          prefetch(pass.grad_output + steps.position(next_t, j) * size + unit);
+          prefetch(pass.grad_output + pass.output_strides.offset(steps, next_t, j) + unit);
       }
       if (runs_phases) pass.template apply<Phase::update>(at, units);
       if (!after) {
@@ -125,7 +141,7 @@ __global__ void __launch_bounds__(3 * Pitch) whole_pass_kernel(AnyPass pass) {
       }
     }
   }
-  if (runs_phases) pass.template apply<Phase::end>(site(steps, 0, j, workspace, Pitch), units);
+  if (runs_phases) pass.template apply<Phase::end>(pass.site(0, j, workspace, Pitch), units);
 }
 
 template <int Pitch, class AnyPass>
@@ -164,6 +180,17 @@ void run_phase(const AnyPass& pass, Phase phase, int64_t t, int64_t sequences,
 template <class T>
 bool try_product(int64_t, int64_t, int64_t, const T*, Layout, const T*, Layout, T*, int64_t) {
   return false;
+}
+
+// Up to this size the weights stay on chip instead.
+bool prefers_half_products(Dtype, int64_t size, int64_t, int64_t) { return size > 128; }
+
+void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
+               void* rows) {
+  dispatch(dtype, [&]<class T> {
+    launch(move_rows_kernel<T>, thread_each(steps.count * steps.sequences * width), move, steps, width,
+           static_cast<T*>(padded), strides, static_cast<T*>(rows));
+  });
 }
 
 TORCH_OPS_GRU_LAUNCHERS(float)

@@ -1,54 +1,10 @@
 // The input's projection and the gradients of the weights are one product each, over all steps. Between them
-// runs the recurrence of common/gru.h. Halves are widened on the way in and rounded once on the way out.
-#include <ATen/ops/mm.h>
-
+// runs the recurrence of common/gru.h. Its state and gates are never kept in half precision.
+#include "ops/gru_products.h"
 #include "ops/gru_steps.h"
 
 namespace torch_ops::gru {
 namespace {
-
-// A matrix inside a contiguous tensor. Unlike a tensor's views, it costs nothing to make.
-struct View {
-  const Tensor& owner;
-  int64_t rows, columns;
-  Layout layout;
-
-  static View of(const Tensor& tensor, int64_t rows) {
-    return {tensor, rows, tensor.size(-1), {0, tensor.size(-1), 1}};
-  }
-  View transposed() const {
-    return {owner, columns, rows, {layout.offset, layout.column_stride, layout.row_stride}};
-  }
-  View slice(int64_t first, int64_t count) const {  // of the columns
-    return {owner,
-            rows,
-            count,
-            {layout.offset + first * layout.column_stride, layout.row_stride, layout.column_stride}};
-  }
-  Tensor tensor() const {
-    return owner.as_strided({rows, columns}, {layout.row_stride, layout.column_stride},
-                            owner.storage_offset() + layout.offset);
-  }
-};
-
-// `count` consecutive gate blocks of a tensor that is laid out as the recurrent weight: (H, count * H).
-View weight_blocks(const Cell& cell, const Tensor& weight, int first, int count) {
-  return {weight, cell.size, count * cell.size, cell.weight_block(first)};
-}
-
-template <class T>
-void multiply(const View& c, const View& a, const View& b) {
-  if (c.layout.column_stride != 1) return multiply<T>(c.transposed(), b.transposed(), a.transposed());
-  if (a.columns == 0) return void(c.tensor().zero_());
-  if (c.rows == 0 || c.columns == 0) return;
-  if (try_product(c.rows, c.columns, a.columns, read_pointer<T>(a.owner) + a.layout.offset, a.layout,
-                  read_pointer<T>(b.owner) + b.layout.offset, b.layout,
-                  write_pointer<T>(c.owner) + c.layout.offset, c.layout.row_stride)) {
-    return;
-  }
-  Tensor result = c.tensor();
-  at::mm_out(result, a.tensor(), b.tensor());
-}
 
 Tensor converted(const Tensor& tensor, at::ScalarType type) {
   if (!tensor.defined()) return tensor;
@@ -56,12 +12,24 @@ Tensor converted(const Tensor& tensor, at::ScalarType type) {
   return tensor.to(type, /*non_blocking=*/false, /*copy=*/false, at::MemoryFormat::Contiguous);
 }
 
-// A real argument of any precision, as a contiguous tensor in the accumulator's. An absent one is undefined.
-Tensor widened(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape, const Tensor& weight) {
+// The same for readers that follow the strides of all but the last dimension. What is broadcast stays so.
+Tensor with_contiguous_rows(const Tensor& tensor, at::ScalarType type) {
+  if (tensor.scalar_type() == type && tensor.stride(-1) == 1) return tensor;
+  Tensor distinct = tensor;
+  for (int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) distinct = distinct.narrow(dim, 0, 1);
+  }
+  return distinct.is_same(tensor) ? converted(tensor, type)
+                                  : converted(distinct, type).expand(tensor.sizes());
+}
+
+// A real argument of any precision. An absent one gives an undefined tensor.
+Tensor checked_real(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
+                    const Tensor& on_device_of) {
   if (!tensor) return {};
   float_dtype(name, *tensor);
-  check_tensor(name, *tensor, tensor->scalar_type(), shape, weight);
-  return converted(*tensor, accumulator_type(weight));
+  check_tensor(name, *tensor, tensor->scalar_type(), shape, on_device_of);
+  return *tensor;
 }
 
 Cell checked_cell(const Tensor& weight_hh, at::IntArrayRef variant) {
@@ -79,8 +47,8 @@ Cell checked_cell(const Tensor& weight_hh, at::IntArrayRef variant) {
 struct Layer {
   Cell cell;
   Schedule schedule;
-  at::ScalarType type;  // of the arithmetic
-  Tensor weight_ih, weight_hh;
+  at::ScalarType type, product_type;  // of the elementwise arithmetic, and of the products' operands
+  Tensor weight_ih, weight_hh;        // in product_type
   at::DimVector output_shape, state_shape, bias_shape;
 
   Layer(const Tensor& input, const OptionalTensor& given_weight_ih, const Tensor& given_weight_hh,
@@ -89,21 +57,34 @@ struct Layer {
       : cell(checked_cell(given_weight_hh, variant)),
         schedule(input, lengths, batch_sizes, reset, reverse),
         type(accumulator_type(given_weight_hh)),
+        product_type(type),
         output_shape(input.sizes()),
         state_shape{1, schedule.host_steps().sequences, cell.size},
         bias_shape{1, 3 * cell.size} {
     const int64_t size = cell.size, wide = 3 * size;
-    weight_hh = widened("weight_hh", given_weight_hh,
-                        {cell.is_paddle() ? size : wide, cell.is_paddle() ? wide : size}, given_weight_hh);
-    weight_ih = widened("weight_ih", given_weight_ih, {wide, input.size(-1)}, weight_hh);
     if (!given_weight_ih) output_shape.back() = wide;
-    float_dtype("input", input);
-    check_tensor("input", input, input.scalar_type(), output_shape, weight_hh);
+    checked_real("input", input, output_shape, given_weight_hh);
     output_shape.back() = size;
+    if (input.element_size() == 2 && type == at::kFloat &&
+        prefers_half_products(float_dtype("input", input), size, schedule.host_steps().count,
+                              schedule.rows())) {
+      product_type = input.scalar_type();
+    }
+    const int64_t shape[] = {wide, size, wide};
+    weight_hh = operand(checked_real("weight_hh", given_weight_hh, {shape + cell.is_paddle(), 2}, input));
+    weight_ih = operand(checked_real("weight_ih", given_weight_ih, {wide, input.size(-1)}, input));
+  }
+
+  Tensor operand(const Tensor& tensor) const { return converted(tensor, product_type); }
+  Tensor widened(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape) const {
+    return converted(checked_real(name, tensor, shape, weight_hh), type);
   }
 
   // The input without its padding.
-  Tensor rows_of(const Tensor& input) const { return schedule.gather(converted(input, type)); }
+  Tensor rows_of(const Tensor& input, at::ScalarType wanted) const {
+    return schedule.has_padding() ? schedule.unpad(with_contiguous_rows(input, wanted))
+                                  : converted(input, wanted);
+  }
   View rows(const Tensor& tensor) const { return View::of(tensor, schedule.rows()); }
   Tensor empty(at::IntArrayRef shape) const { return allocate(shape, type, weight_hh); }
 
@@ -115,16 +96,20 @@ struct Layer {
     return at::IntArrayRef(bias_shape).slice(tensor && tensor->dim() == 1);
   }
   Tensor state(const char* name, const OptionalTensor& tensor) const {
-    return widened(name, tensor, shape_of_state(tensor), weight_hh);
+    return widened(name, tensor, shape_of_state(tensor));
   }
   Tensor bias(const char* name, const OptionalTensor& tensor) const {
-    return widened(name, tensor, shape_of_bias(tensor), weight_hh);
+    return widened(name, tensor, shape_of_bias(tensor));
   }
 
   template <class T>
-  Pass<T> pass(const Tensor& first_state, const Tensor& last_state) const {
-    return {cell, schedule.steps(), read_pointer<T>(weight_hh), read_pointer<T>(first_state),
-            write_pointer<T>(last_state)};
+  Pass<T> pass(const Tensor& first_state, const Tensor& last_state, const Tensor& output) const {
+    return {cell,
+            schedule.steps(),
+            read_pointer<T>(weight_hh),
+            read_pointer<T>(first_state),
+            write_pointer<T>(last_state),
+            output.defined() ? Schedule::strides(output) : Strides{}};
   }
 };
 
@@ -149,22 +134,22 @@ void run_step_by_step(const Layer& layer, const AnyPass& pass) {
     const auto slots = [&](int first, int count) {
       return View::of(workspaces, active).slice(first * size, count * size).tensor();
     };
-    Tensor gates = slots(0, 2 + after), state = slots(kStateSlot, 1);
+    const Tensor gates = slots(0, 2 + after), state = slots(kStateSlot, 1);
     if (AnyPass::kIsForward) {
       if (pass.steps.reset) run(Phase::restart);
-      at::mm_out(gates, state, gate_weights);
+      multiply_on_aten(gates, state, gate_weights);
     }
     if (after) {
       run(Phase::gates_and_update);
     } else {
-      Tensor candidate = slots(2, 1), carried = slots(kCarriedSlot, 1);
+      const Tensor candidate = slots(2, 1), carried = slots(kCarriedSlot, 1);
       run(AnyPass::kIsForward ? Phase::gates : Phase::update);
-      AnyPass::kIsForward ? at::mm_out(candidate, carried, candidate_weights)
-                          : at::mm_out(carried, candidate, candidate_weights);
+      AnyPass::kIsForward ? multiply_on_aten(candidate, carried, candidate_weights)
+                          : multiply_on_aten(carried, candidate, candidate_weights);
       run(AnyPass::kIsForward ? Phase::update : Phase::gates);
     }
     if (!AnyPass::kIsForward) {
-      state.addmm_(gates, gate_weights);
+      multiply_on_aten(state, gates, gate_weights, /*add=*/true);
       if (pass.steps.reset) run(Phase::restart);
     }
   }
@@ -173,7 +158,8 @@ void run_step_by_step(const Layer& layer, const AnyPass& pass) {
 
 template <class AnyPass>
 void run(const Layer& layer, const AnyPass& pass) {
-  if (pass.steps.sequences > 0 && !try_whole_pass(pass)) run_step_by_step(layer, pass);
+  if (pass.steps.sequences == 0) return;
+  if (layer.product_type != layer.type || !try_whole_pass(pass)) run_step_by_step(layer, pass);
 }
 
 // The output and the last state. With `Saves`, also the tensors of Saved, with room for a row per position:
@@ -187,10 +173,11 @@ auto forward_op(const Tensor& input, const OptionalTensor& hidden, const Optiona
   const Layer layer(input, weight_ih, weight_hh, lengths, batch_sizes, reset, variant, reverse);
   const int64_t size = layer.cell.size, positions = layer.schedule.positions();
   const Tensor input_bias = layer.bias("bias_ih", bias_ih), recurrent_bias = layer.bias("bias_hh", bias_hh);
-  const Tensor first_state = layer.state("hidden", hidden), x = layer.rows_of(input);
+  const Tensor first_state = layer.state("hidden", hidden),
+               x = layer.rows_of(input, weight_ih ? layer.product_type : layer.type);
 
   const Tensor output = layer.empty(layer.output_shape), last_state = layer.empty(layer.state_shape);
-  if (layer.schedule.has_padding()) output.zero_();
+  if (layer.schedule.has_padding()) layer.schedule.clear_padding(output);
   Tensor gates, carried, previous;
   if (Saves || weight_ih) gates = layer.empty({Saves ? positions : layer.schedule.rows(), 3 * size});
   if (Saves) carried = layer.empty({positions, size}), previous = layer.empty({positions, size});
@@ -200,9 +187,9 @@ auto forward_op(const Tensor& input, const OptionalTensor& hidden, const Optiona
       multiply<T>(layer.rows(gates), layer.rows(x), View::of(layer.weight_ih, 3 * size).transposed());
     const Saved<T> saved{Saves ? write_pointer<T>(gates) : nullptr, write_pointer<T>(carried),
                          write_pointer<T>(previous)};
-    run(layer, Forward<T>{layer.pass<T>(first_state, last_state), read_pointer<T>(weight_ih ? gates : x),
-                          read_pointer<T>(input_bias), read_pointer<T>(recurrent_bias),
-                          write_pointer<T>(output), saved});
+    run(layer, Forward<T>{layer.pass<T>(first_state, last_state, output),
+                          read_pointer<T>(weight_ih ? gates : x), read_pointer<T>(input_bias),
+                          read_pointer<T>(recurrent_bias), write_pointer<T>(output), saved});
   });
 
   const auto results =
@@ -214,7 +201,7 @@ auto forward_op(const Tensor& input, const OptionalTensor& hidden, const Optiona
   }
 }
 
-// The gradients of those of the first six arguments that `needs` asks for, in the accumulator's precision.
+// The gradients of those of the first six arguments that `needs` asks for.
 std::vector<Tensor> backward_op(const Tensor& input, const OptionalTensor& hidden,
                                 const OptionalTensor& weight_ih, const Tensor& weight_hh,
                                 const OptionalTensor& bias_ih, const OptionalTensor& bias_hh,
@@ -227,57 +214,79 @@ std::vector<Tensor> backward_op(const Tensor& input, const OptionalTensor& hidde
   const Layer layer(input, weight_ih, weight_hh, lengths, batch_sizes, reset, variant, reverse);
   const Cell& cell = layer.cell;
   const int64_t size = cell.size, rows = layer.schedule.rows(), positions = layer.schedule.positions();
-  const Tensor gates = widened("gates", saved_gates, {positions, 3 * size}, weight_hh),
-               carried = widened("carried", saved_carried, {positions, size}, weight_hh),
-               previous = widened("previous", saved_previous, {positions, size}, weight_hh);
+  const Tensor gates = layer.widened("gates", saved_gates, {positions, 3 * size}),
+               carried = layer.widened("carried", saved_carried, {positions, size}),
+               previous = layer.widened("previous", saved_previous, {positions, size});
   const bool has_padding = layer.schedule.has_padding(), after = cell.resets_after();
-  // Laid out as the input, or as Schedule::scatter() wants it.
-  const auto empty_rows = [&](int64_t width) {
-    at::DimVector shape = has_padding ? at::DimVector{rows + 1, 0} : layer.output_shape;
+  const OptionalTensor arguments[] = {input, hidden, weight_ih, weight_hh, bias_ih, bias_hh};
+  for (int i = 0; i < 6; ++i)
+    TORCH_CHECK_VALUE(arguments[i] || !needs[i], "an absent argument has no gradient");
+
+  // Laid out as the input, or as rows if that has padding.
+  const auto empty_rows = [&](int64_t width, at::ScalarType type) {
+    at::DimVector shape = has_padding ? at::DimVector{rows, 0} : layer.output_shape;
     shape.back() = width;
-    return layer.empty(shape);
+    return allocate(shape, type, input);
   };
-  const Tensor grad_gates = empty_rows(3 * size), grad_carried = after ? layer.empty({rows, size}) : Tensor();
+  const auto as_operand = [&](const Tensor& saved) {
+    return layer.product_type == layer.type ? saved : layer.operand(saved.narrow(0, 0, rows));
+  };
+  Tensor grad_input, grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh;
+  Tensor grad_gates = empty_rows(3 * size, layer.type),
+         grad_carried = after ? layer.empty({rows, size}) : Tensor();
   const Tensor grad_hidden = layer.empty(layer.shape_of_state(hidden));
 
-  std::vector<Tensor> grads;
   dispatch_accumulator(float_dtype("weight_hh", weight_hh), [&]<class T> {
+    Tensor upstream = checked_real("grad_output", grad_output, layer.output_shape, input);
+    if (grad_output) upstream = with_contiguous_rows(upstream, layer.type);
     run(layer,
-        Backward<T>{layer.pass<T>(layer.state("grad_last_state", grad_last_state), grad_hidden),
+        Backward<T>{layer.pass<T>(layer.state("grad_last_state", grad_last_state), grad_hidden, upstream),
                     {read_pointer<T>(gates), read_pointer<T>(carried), read_pointer<T>(previous)},
-                    read_pointer<T>(widened("grad_output", grad_output, layer.output_shape, weight_hh)),
+                    read_pointer<T>(upstream),
                     write_pointer<T>(grad_gates),
                     write_pointer<T>(grad_carried)});
-    const View all = layer.rows(grad_gates);
-    const View candidate = after ? layer.rows(grad_carried) : all.slice(2 * size, size);
+    upstream.reset();
 
-    if (needs[0]) {
-      const Tensor grad = weight_ih ? empty_rows(input.size(-1)) : grad_gates;
-      if (weight_ih) multiply<T>(layer.rows(grad), all, View::of(layer.weight_ih, 3 * size));
-      grads.push_back(has_padding ? layer.schedule.scatter(grad) : grad);
+    // These follow the two tensors as they change to product_type.
+    const View all = layer.rows(grad_gates), both_gates = all.slice(0, 2 * size);
+    const View candidate = after ? layer.rows(grad_carried) : all.slice(2 * size, size);
+    if (needs[4]) {
+      grad_bias_ih = layer.empty(layer.shape_of_bias(bias_ih));
+      sum_rows<T>(View::of(grad_bias_ih, 1), all);
     }
-    if (needs[1]) grads.push_back(grad_hidden);
-    if (needs[2]) {
-      const Tensor& grad = grads.emplace_back(layer.empty({3 * size, input.size(-1)}));
-      multiply<T>(View::of(grad, 3 * size), all.transposed(), layer.rows(layer.rows_of(input)));
+    if (needs[5]) {
+      grad_bias_hh = layer.empty(layer.shape_of_bias(bias_hh));
+      sum_rows<T>(View::of(grad_bias_hh, 1).slice(0, 2 * size), both_gates);
+      sum_rows<T>(View::of(grad_bias_hh, 1).slice(2 * size, size), candidate);
     }
+    grad_gates = layer.operand(grad_gates), grad_carried = layer.operand(grad_carried);
+
     if (needs[3]) {
-      const Tensor& grad = grads.emplace_back(layer.empty(weight_hh.sizes()));
-      multiply<T>(weight_blocks(cell, grad, 0, 2), layer.rows(previous).transposed(), all.slice(0, 2 * size));
-      multiply<T>(weight_blocks(cell, grad, 2, 1), layer.rows(after ? previous : carried).transposed(),
-                  candidate);
+      grad_weight_hh = allocate(weight_hh.sizes(), layer.product_type, input);
+      const Tensor states = as_operand(previous), sources = after ? states : as_operand(carried);
+      multiply<T>(weight_blocks(cell, grad_weight_hh, 0, 2), layer.rows(states).transposed(), both_gates);
+      multiply<T>(weight_blocks(cell, grad_weight_hh, 2, 1), layer.rows(sources).transposed(), candidate);
     }
-    if (needs[4] || needs[5]) {
-      const Tensor ones = layer.empty({rows}).fill_(1);
-      const Tensor sums = grads.emplace_back(layer.empty(layer.shape_of_bias(needs[4] ? bias_ih : bias_hh)));
-      multiply<T>(View::of(sums, 1), View::of(ones, 1), all);
-      if (needs[4] && needs[5])
-        grads.push_back(layer.empty(layer.shape_of_bias(bias_hh)).copy_(sums.view(-1)));
-      if (needs[5] && after)
-        multiply<T>(View::of(grads.back(), 1).slice(2 * size, size), View::of(ones, 1), candidate);
+    grad_carried.reset();
+    if (needs[2]) {
+      grad_weight_ih = allocate(weight_ih->sizes(), layer.product_type, input);
+      multiply<T>(View::of(grad_weight_ih, 3 * size), all.transposed(),
+                  layer.rows(layer.rows_of(input, layer.product_type)));
+    }
+    if (needs[0]) {
+      grad_input = weight_ih ? empty_rows(input.size(-1), layer.product_type) : grad_gates;
+      if (weight_ih) multiply<T>(layer.rows(grad_input), all, View::of(layer.weight_ih, 3 * size));
+      if (has_padding) grad_input = layer.schedule.pad(grad_input);
     }
   });
-  return grads;
+
+  const Tensor grads[] = {grad_input,     grad_hidden,  grad_weight_ih,
+                          grad_weight_hh, grad_bias_ih, grad_bias_hh};
+  std::vector<Tensor> results;
+  for (int i = 0; i < 6; ++i) {
+    if (needs[i]) results.push_back(converted(grads[i], arguments[i]->scalar_type()));
+  }
+  return results;
 }
 
 }  // namespace

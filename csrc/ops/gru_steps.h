@@ -45,24 +45,24 @@ class Schedule {
   int64_t positions() const { return positions_; }
   bool has_padding() const { return order_.defined(); }
 
-  // The rows of a contiguous tensor that is laid out as the input, without the padding.
-  Tensor gather(const Tensor& padded) const {
-    if (!has_padding()) return padded;
-    const Tensor index = host_ids(rows());
-    int64_t* positions = write_pointer<int64_t>(index);
-    for_each_row([&](int64_t row, int64_t position) { positions[row] = position; });
-    return padded.flatten(0, 1).index_select(0, beside(padded, index));
+  // Of a tensor that is laid out as the input.
+  static Strides strides(const Tensor& tensor) {
+    return {tensor.dim() == 3 ? tensor.stride(0) : 0, tensor.stride(-2)};
   }
 
-  // The reverse, from a matrix with one more row than rows(), which this clears to fill the padding.
-  Tensor scatter(const Tensor& matrix) const {
-    const Tensor index = host_ids(positions_);
-    int64_t* sources = write_pointer<int64_t>(index);
-    std::fill_n(sources, positions_, rows());
-    for_each_row([&](int64_t row, int64_t position) { sources[position] = row; });
-    matrix[rows()].zero_();
-    return matrix.index_select(0, beside(matrix, index)).view({host_.count, host_.sequences, matrix.size(1)});
+  // For a batch with padding, whose last dimension is contiguous.
+  Tensor unpad(const Tensor& padded) const {
+    const Tensor result = allocate({rows(), padded.size(2)}, padded.scalar_type(), padded);
+    move(Move::unpad, padded, result);
+    return result;
   }
+  Tensor pad(const Tensor& matrix) const {
+    const Tensor result =
+        allocate({host_.count, host_.sequences, matrix.size(1)}, matrix.scalar_type(), matrix);
+    move(Move::pad, result, matrix);
+    return result;
+  }
+  void clear_padding(const Tensor& padded) const { move(Move::clear_padding, padded, {}); }
 
  private:
   static Tensor host_ids(int64_t count) { return Tensor(at::detail::empty_cpu({count}, at::kLong)); }
@@ -77,11 +77,10 @@ class Schedule {
     return ids.to(tensor.device(), at::kLong, /*non_blocking=*/true);
   }
 
-  template <class Body>
-  void for_each_row(const Body& body) const {
-    for (int64_t t = 0; t < host_.count; ++t) {
-      for (int64_t j = 0; j < host_.active(t); ++j) body(host_.start(t) + j, host_.position(t, j));
-    }
+  void move(Move move, const Tensor& padded, const Tensor& matrix) const {
+    if (padded.numel() == 0) return;
+    move_rows(move, float_dtype("input", padded), steps(), padded.size(2),
+              const_cast<void*>(read_pointer(padded)), strides(padded), write_pointer(matrix));
   }
 
   void sort_by_length(const Tensor& tensor) {

@@ -16,15 +16,8 @@ def _is_available(input: Tensor) -> bool:
     return input.is_cuda and not is_traced(input) and torch.backends.cudnn.is_acceptable(input)
 
 
-def serves(input: Tensor, hx: Tensor | None, weight: Tensor) -> bool:
-    return (
-        _is_available(input)
-        and backends.mode != "aten"
-        and not is_transformed()
-        and input.numel() > 0
-        and input.dtype == weight.dtype
-        and (hx is None or hx.dtype == weight.dtype)
-    )
+def serves(input: Tensor) -> bool:
+    return _is_available(input) and backends.mode != "aten" and not is_transformed() and input.numel() > 0
 
 
 class _TwiceDifferentiable(torch.autograd.Function):

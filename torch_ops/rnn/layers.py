@@ -220,7 +220,7 @@ class GRU(nn.RNNBase, _Options):
         codes = self._variant()
         plain = codes == STANDARD and not self.reverse and lengths is None and reset is None
         dropout = self.dropout if self.training and self.num_layers > 1 else 0.0
-        if plain and cudnn.serves(input, hx, weights[0]):
+        if plain and cudnn.serves(input):
             return cudnn.run(self, input, hx, weights, dropout, batch_sizes)
         return self._run_layers(input, hx, weights, dropout, lengths, batch_sizes, reset, codes)
 

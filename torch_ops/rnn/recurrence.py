@@ -32,8 +32,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(*args: Any) -> list[Tensor]:
-    dtype = accumulator_dtype(args[3].dtype)
-    return [real.new_empty(real.shape, dtype=dtype) for real, needed in zip(args, args[-1]) if needed]
+    return [real.new_empty(real.shape) for real, needed in zip(args, args[-1]) if needed]
 
 
 infer_kernel = Kernel(f"_gru_infer({_REALS}, {_OPTIONS}) -> (Tensor, Tensor)", _fake_infer).op
@@ -49,7 +48,7 @@ _backward_kernel = Kernel(
 
 
 def kernel_gradients(arguments: Sequence[Any], needs: Sequence[bool]) -> list[Tensor | None]:
-    """A gradient or None for each of the six real arguments. Autograd rounds those of halves."""
+    """A gradient or None for each of the six real arguments."""
     grads = iter(_backward_kernel(*arguments, needs))
     return [next(grads) if needed else None for needed in needs]
 
