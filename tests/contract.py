@@ -287,7 +287,7 @@ class OperatorContract:
         public, run = {}, Operator.__call__
         with monkeypatch.context() as patch, KernelCalls() as recorder:
             patch.setattr(
-                Operator, "__call__", lambda self, *args: run(self, *public.setdefault(self.op, args))
+                Operator, "__call__", lambda self, *args: public.update({self.op: args}) or run(self, *args)
             )
             self.results(self.make(device))
         assert public or recorder.calls or torch_ops.backend(device) == "aten"
@@ -323,8 +323,10 @@ class OperatorContract:
         def tensors_of(arguments):
             return {name: arg for name, arg in arguments.items() if isinstance(arg, torch.Tensor)}
 
-        program = torch.export.export(Model(), (tensors_of(arguments),))
-        fresh = self.make(device)
+        batch = {self.example_dim: torch.export.Dim("batch")}
+        shapes = {name: batch if name in self.per_example else None for name in tensors_of(arguments)}
+        program = torch.export.export(Model(), (tensors_of(arguments),), dynamic_shapes=(shapes,))
+        fresh = self.make(device, examples=8)
         for result, expected in zip(
             program.module()(tensors_of(fresh)), as_tuple(call(**fresh)), strict=True
         ):

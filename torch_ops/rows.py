@@ -174,3 +174,45 @@ row_logits: Operator = Operator(
     aten=aten_row_logits,
     infer=lambda *args: _row_logits.op(*args[:-1]),
 )
+
+
+def _dense_lookup(table: Tensor, ids: Tensor) -> Tensor:
+    rows = gather_rows(table if table.dim() == 2 else table[:, None], ids.clamp(min=0))
+    rows = torch.where(ids[:, None] >= 0, rows, 0)
+    return rows if table.dim() == 2 else rows[:, 0]
+
+
+class _LookupRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+        ctx.save_for_backward(table, ids)
+        ctx.sparse = sparse
+        return _dense_lookup(table, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        table, ids = ctx.saved_tensors
+        if needs_aten_backward():
+            return backward_through(lookup_rows.aten, (table, ids, False), ctx.needs_input_grad, [grad])
+        layout = table.shape[0], table.dtype
+        if table.dim() == 2:
+            return table_gradient(grad, ids[:, None], None, *layout, 0, ctx.sparse)[0], None, None
+        column = grad[:, None]
+        return table_gradient(column[:, :0], ids[:, None], column, *layout, 1, ctx.sparse)[1], None, None
+
+
+def _aten_lookup_rows(table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+    return (
+        _LookupRows.apply(table, ids, sparse)
+        if sparse and not is_transformed()
+        else _dense_lookup(table, ids)
+    )
+
+
+# table[ids] for a weight or a bias and 1-D ids, in the accumulator's dtype; zeros for an absent id.
+lookup_rows: Operator = Operator(
+    "lookup_rows(Tensor table, Tensor ids, bool sparse) -> Tensor",
+    _LookupRows,
+    aten=_aten_lookup_rows,
+    infer=lambda table, ids, sparse: _dense_lookup(table, ids),
+)

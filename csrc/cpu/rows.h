@@ -73,12 +73,14 @@ class RowList {
  public:
   using A = Acc<T>;
 
-  RowList(const Table& table, int64_t capacity)
-      : table_(table),
-        rows_(capacity),
-        biases_(capacity),
-        values_(capacity + simd::kLanes<A>),
-        copies_(is_strided() ? capacity * table.features : 0) {}
+  RowList(const Table& table, int64_t capacity) : table_(table) { reserve(capacity); }
+
+  // Call this on an empty list.
+  void reserve(int64_t capacity) {
+    if (capacity + simd::kLanes<A> <= int64_t(values_.size())) return;
+    rows_.resize(capacity), biases_.resize(capacity), values_.resize(capacity + simd::kLanes<A>);
+    if (is_strided()) copies_.resize(capacity * table_.features);
+  }
 
   int64_t size() const { return size_; }
   // (size,), with room for whole vectors at the end.

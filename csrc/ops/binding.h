@@ -58,6 +58,10 @@ void check_tensor(const char* name, const Tensor& tensor, at::ScalarType type, a
 Tensor checked_contiguous(const char* name, const OptionalTensor& tensor, at::ScalarType type,
                           at::IntArrayRef shape, const Tensor& on_device_of);
 
+// The same for a tensor of any float type, which is converted to that of `like`.
+Tensor checked_reals(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
+                     const Tensor& like);
+
 // An uninitialised contiguous tensor. Large ones ask Linux for huge pages, since otherwise the page faults
 // on a fresh buffer cost more than the kernel that fills it.
 Tensor allocate(at::IntArrayRef shape, at::ScalarType type, const Tensor& on_device_of);

@@ -70,6 +70,14 @@ Tensor checked_contiguous(const char* name, const OptionalTensor& tensor, at::Sc
   return tensor->contiguous();
 }
 
+Tensor checked_reals(const char* name, const OptionalTensor& tensor, at::IntArrayRef shape,
+                     const Tensor& like) {
+  if (!tensor) return {};
+  float_dtype(name, *tensor);
+  const Tensor values = checked_contiguous(name, tensor, tensor->scalar_type(), shape, like);
+  return values.scalar_type() == like.scalar_type() ? values : values.to(like.scalar_type());
+}
+
 Tensor allocate(at::IntArrayRef shape, at::ScalarType type, const Tensor& on_device_of) {
   if (!on_device_of.is_cpu()) return at::empty(shape, on_device_of.options().dtype(type));
   Tensor tensor(at::detail::empty_cpu(shape, type));

@@ -1,7 +1,15 @@
 """Builds and loads the kernels, chooses a back end, and registers operators with PyTorch."""
 
 from .backends import backend, use_backend, uses_kernels
-from .registration import Kernel, Operator, backward_through, is_traced, is_transformed, needs_aten_backward
+from .registration import (
+    Kernel,
+    Operator,
+    backward_through,
+    is_traced,
+    is_transformed,
+    needs_aten_backward,
+    without_autocast,
+)
 
 __all__ = [
     "Kernel",
@@ -13,4 +21,5 @@ __all__ = [
     "needs_aten_backward",
     "use_backend",
     "uses_kernels",
+    "without_autocast",
 ]

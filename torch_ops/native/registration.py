@@ -38,7 +38,7 @@ def is_traced(tensor: Tensor) -> bool:
     return is_compiling() or tensor.is_meta or isinstance(tensor, (FakeTensor, FunctionalTensor))
 
 
-def _without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     """ATen versions choose their own precision, as the kernels do."""
 
     def run(*args: Any) -> Any:
@@ -66,7 +66,7 @@ class Kernel:
         vmap: Callable[..., Any] | None = None,
     ) -> None:
         name, self.op = _define(schema)
-        self._aten = _without_autocast(aten) if aten else None
+        self._aten = without_autocast(aten) if aten else None
         self._has_vmap_rule = vmap is not None
         _LIBRARY.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
         torch.library.register_fake(self.op, fake, lib=_LIBRARY)
@@ -107,6 +107,7 @@ class Operator:
     Compilers trace through `aten`, unless `traceable` is false: then they see one opaque step forward and
     one backward. That suits a long loop, or shapes that depend on the data. An operator whose last argument
     is `bool sparse` leaves the compiled graph when that is true, since Inductor has no sparse gradients.
+    `constants` names arguments that `function` has no gradient for; if one needs it, `aten` runs instead.
     """
 
     def __init__(
@@ -116,16 +117,20 @@ class Operator:
         aten: Callable[..., Any],
         infer: Callable[..., Any],
         traceable: bool = True,
+        constants: tuple[str, ...] = (),
     ) -> None:
         # Function.apply's Python layer only prepares for torch.func, which never gets here.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         self._infer = infer
-        self.aten = _without_autocast(aten)
+        self.aten = without_autocast(aten)
         self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer)
         self._takes_sparse = "bool sparse)" in schema
         # Two overloads, so that a compiled graph, and its cache key, say which back end was asked for.
         self.op = self._register(schema, self._run)
         self._aten_op = self._register(schema.replace("(", ".aten(", 1), self._run_aten)
+        self._constants = [
+            i for i, argument in enumerate(self.op._schema.arguments) if argument.name in constants
+        ]
 
     @staticmethod
     def _register(schema: str, implementation: Callable[..., Any]) -> Any:
@@ -145,6 +150,9 @@ class Operator:
         if is_transformed() or not uses_kernels(args[0]):
             return self._run_aten(*args)
         if torch.is_grad_enabled() and _any_requires_grad(*args):
+            for position in self._constants:
+                if args[position] is not None and args[position].requires_grad:
+                    return self._run_aten(*args)
             return self._apply(*args)
         return self._infer(*args)
 

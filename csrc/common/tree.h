@@ -1,0 +1,75 @@
+// Binary trees over V classes, and the hierarchical sigmoid on them.
+//
+// Vertices 0 to V - 2 are the inner nodes, and vertex V - 1 + c is class c. Edge 2 * node + bit leaves a
+// node.
+#pragma once
+
+#include "common/losses.h"
+#include "common/runtime.h"
+
+namespace torch_ops {
+
+constexpr const char* const kDamagedTree = "the tree's buffers are damaged: they do not form a tree";
+
+// Walks from a class up to the root. The buffer may come from a damaged checkpoint, so each step is checked.
+struct TreeBatch {
+  const int64_t* parent_edges;  // (2V - 1,), -1 at the root. Null for the complete tree.
+  int64_t classes;
+  const int64_t* target;  // (N,)
+  int64_t examples, ignore_index;
+
+  HOST_DEVICE bool is_ignored(int64_t n) const { return target[n] == ignore_index; }
+
+  // -1 if the path is empty.
+  HOST_DEVICE int64_t first_edge(int64_t n) const {
+    if (is_ignored(n)) return -1;
+    check_id("target", target[n], classes);
+    return edge_above(classes - 1 + target[n], 0);
+  }
+
+  // -1 after the last edge. `steps` edges came before the new one.
+  HOST_DEVICE int64_t next_edge(int64_t edge, int64_t steps) const { return edge_above(edge >> 1, steps); }
+
+ private:
+  HOST_DEVICE int64_t edge_above(int64_t vertex, int64_t steps) const {
+    if (!parent_edges) return vertex - 1;
+    const int64_t edge = parent_edges[vertex];
+    check_value(edge == -1 || (edge >= 0 && edge < 2 * classes - 2 && steps < classes - 1),
+                "the tree's buffers are damaged: they do not form a tree");
+    return edge;
+  }
+};
+
+template <class A>
+HOST_DEVICE A edge_sign(int64_t edge) {
+  return A(1 - 2 * (edge & 1));
+}
+
+// Paths of any length count in full, but only their first `out.width` steps from the leaf are recorded.
+void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs out);
+
+// CUDA only. Adds the steps past `width` to dense gradients of type Acc<T>, unless *any_cut is negative.
+// This lets a tree of unknown depth train without waiting for the device.
+void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
+                          const int64_t* any_cut, GradientRows result);
+
+// Walks down from the root. CPU only.
+struct TreeDescent {
+  const int64_t* edge_vertices;  // (2V - 1,): where each edge leads, and then the root
+  int64_t classes;
+
+  int64_t root() const { return vertex_at(2 * classes - 2); }
+  int64_t vertex_at(int64_t edge) const {
+    const int64_t vertex = edge_vertices[edge];
+    check_value(uint64_t(vertex) < uint64_t(2 * classes - 1), kDamagedTree);
+    return vertex;
+  }
+  // Negative for an inner node.
+  int64_t class_of(int64_t vertex) const { return vertex - (classes - 1); }
+};
+
+// (N, draws) classes from the model's distribution.
+void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,
+                 uint64_t seed, int64_t* classes);
+
+}  // namespace torch_ops

@@ -1,0 +1,43 @@
+#include "cpu/simd.h"
+
+#include "common/losses.h"
+#include "cpu/parallel.h"
+
+namespace torch_ops {
+
+void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const void* sample_weight,
+                   void* losses, void* shares, void* total) {
+  dispatch_accumulator(dtype, [&]<class A> {
+    A *const loss = static_cast<A*>(losses), *const share = static_cast<A*>(shares);
+    double sum = 0, counted = 0;
+    for (int64_t n = 0; n < examples; ++n) {
+      counted += share[n];
+      if (sample_weight && share[n] != 0) loss[n] *= share[n] = static_cast<const A*>(sample_weight)[n];
+      sum += loss[n];
+    }
+    if (reduction == Reduction::none) return;
+    const double factor = reduction == Reduction::mean ? 1 / std::max(counted, 1.0) : 1;
+    *static_cast<A*>(total) = sum * factor;
+    simd::for_each_vector<A>(examples, [&](int64_t n, int lanes) SIMD_LAMBDA {
+      simd::store(share + n, simd::load(share + n, lanes) * A(factor), lanes);
+    });
+  });
+}
+
+void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* rows, void* scaled,
+                void* scales) {
+  dispatch_accumulator(dtype, [&]<class A> {
+    parallel_for(upstream.examples, grain_for(features + 4), [&](int64_t begin, int64_t end) {
+      for (int64_t n = begin; n < end; ++n) {
+        const A scale = static_cast<A*>(scales)[n] = upstream.scale<A>(n);
+        simd::for_each_vector<A>(features, [&](int64_t d, int lanes) SIMD_LAMBDA {
+          const auto values = simd::load(static_cast<const A*>(rows) + n * features + d, lanes);
+          simd::store(static_cast<A*>(scaled) + n * features + d,
+                      scale == 0 ? simd::Vec<A>{} : scale * values, lanes);
+        });
+      }
+    });
+  });
+}
+
+}  // namespace torch_ops

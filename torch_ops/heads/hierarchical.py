@@ -1,0 +1,152 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..checks import accumulator_dtype, check_integer
+from ..ids import checked_ids
+from ..losses.hsigmoid import hsigmoid_loss
+from ..native import Kernel, is_transformed, without_autocast
+from ..randomness import random_uniform
+from ..rows import aten_row_logits
+from ..trees import Tree
+from ..trees.walks import damaged_tree, sums_from_root
+from ..whole_table import best_of, block_size, fake_top, without_classes
+from .head import Head
+
+
+class HierarchicalSigmoid(Head):
+    """An output layer whose exact loss costs O(log V) per example. See `hsigmoid_loss`.
+
+    `tree` is copied, and is the complete tree by default. `weight` is (V - 1, in_features), a row per inner
+    node. With `sparse=True` the gradients hold only the rows on the targets' paths.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        tree: Tree | None = None,
+        bias: bool = True,
+        sparse: bool = False,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_integer("num_classes", num_classes, 1)
+        if tree is not None and not isinstance(tree, Tree):
+            raise TypeError(f"tree must be a Tree, got {type(tree).__name__}")
+        if tree is not None and tree.num_classes != num_classes:
+            raise ValueError(f"tree must have num_classes={num_classes}, got {tree.num_classes}")
+        super().__init__(
+            in_features, num_classes, num_classes - 1, bias, sparse, ignore_index, reduction, device, dtype
+        )
+        self.tree = self.own_copy(Tree.complete(num_classes) if tree is None else tree)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.fill_weight(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def loss(
+        self, input: Tensor, target: Tensor, sample_weight: Tensor | None, reduction: str | None = None
+    ) -> Tensor:
+        return hsigmoid_loss(
+            input,
+            target,
+            self.weight,
+            self.bias,
+            tree=self.tree,
+            sample_weight=sample_weight,
+            ignore_index=self.ignore_index,
+            reduction=reduction or self.reduction,
+            sparse=self.sparse,
+        )
+
+    def nll(self, input: Tensor, target: Tensor) -> Tensor:
+        return self.loss(input, target, None, "none")
+
+    def _log_prob(self, input: Tensor) -> Tensor:
+        return _tree_log_prob(input, self.weight, self.bias, self.tree.parent_edges.to(input.device))
+
+    def _topk(self, input: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
+        return _tree_topk(
+            input, self.weight, self.bias, self.tree.parent_edges, self.tree.edge_vertices, k, exclude
+        )
+
+    def _sample(self, input: Tensor, draws: int, seed: Tensor) -> Tensor:
+        return _tree_sample(input, self.weight, self.bias, self.tree.edge_vertices, seed, draws)
+
+
+@without_autocast
+def _tree_log_prob(input: Tensor, weight: Tensor, bias: Tensor | None, parent_edges: Tensor) -> Tensor:
+    dtype = accumulator_dtype(weight.dtype)
+    logits = weight.to(dtype) @ input.to(dtype).T  # Examples go last, so the walk moves whole rows.
+    if bias is not None:
+        logits = logits + bias.reshape(-1, 1)
+    edge_log_probs = F.logsigmoid(torch.stack([-logits, logits], 1).flatten(0, 1))
+    return sums_from_root(edge_log_probs, parent_edges).T.contiguous()
+
+
+def _aten_tree_topk(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    parent_edges: Tensor,
+    edge_vertices: Tensor,
+    k: int,
+    exclude: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    weight, classes = weight.to(accumulator_dtype(weight.dtype)), len(weight) + 1
+    exclude = (
+        input.new_empty(1, 0, dtype=torch.int64)
+        if exclude is None
+        else checked_ids(exclude, classes, -1, "exclude")
+    )
+    size = max(block_size(input, 2 * classes), 4)
+    found = [
+        best_of(without_classes(_tree_log_prob(rows, weight, bias, parent_edges), excluded), None, k)
+        for rows, excluded in zip(input.split(size), exclude.expand(len(input), -1).split(size))
+    ]
+    return torch.cat([values for values, _ in found]), torch.cat([ids for _, ids in found])
+
+
+def _aten_tree_sample(
+    input: Tensor, weight: Tensor, bias: Tensor | None, edge_vertices: Tensor, seed: Tensor, draws: int
+) -> Tensor:
+    nodes = len(weight)
+    positions = torch.arange(len(input) * draws, device=input.device).view(len(input), draws)
+    vertex = edge_vertices[-1].expand(positions.shape)
+    for step in range(nodes + 1):
+        if _any((vertex < 0) | (vertex > 2 * nodes)):
+            break
+        is_inner = vertex < nodes
+        if not _any(is_inner):
+            return (vertex - nodes).contiguous()
+        node = torch.where(is_inner, vertex, 0)
+        chance = aten_row_logits(input, node, weight, bias, False, False).double().sigmoid()
+        bit = random_uniform(seed, positions + step * positions.numel()) < chance
+        vertex = torch.where(is_inner, edge_vertices[2 * node + bit], vertex)
+    raise damaged_tree()
+
+
+def _any(mask: Tensor) -> bool:
+    """Under `vmap`, whether it holds anywhere in any of the mapped examples."""
+    return bool((torch.func.debug_unwrap(mask) if is_transformed() else mask).any())
+
+
+_tree_topk = Kernel(
+    "_tree_topk(Tensor input, Tensor weight, Tensor? bias, Tensor parent_edges, Tensor edge_vertices, SymInt k,"
+    " Tensor? exclude) -> (Tensor, Tensor)",
+    fake=lambda input, weight, bias, parents, vertices, k, exclude: fake_top(input, weight, k),
+    aten=_aten_tree_topk,
+)
+
+_tree_sample = Kernel(
+    "_tree_sample(Tensor input, Tensor weight, Tensor? bias, Tensor edge_vertices, Tensor seed, SymInt draws)"
+    " -> Tensor",
+    fake=lambda input, weight, bias, vertices, seed, draws: seed.new_empty(input.shape[0], draws),
+    aten=_aten_tree_sample,
+)

@@ -1,0 +1,397 @@
+import math
+import numbers
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..checks import accumulator_dtype, check_integer
+from ..ids import checked_ids
+from ..losses import conventions
+from ..losses.conventions import as_rows, check_table, check_target, softplus
+from ..losses.sampled import sampled_loss
+from ..native import is_traced, is_transformed, without_autocast
+from ..randomness import random_uniform
+from ..rows import lookup_rows, row_logits
+from ..sampling import Candidates, InBatchSampler, Sampler, UniformSampler
+from ..sampling.candidates import used_ids
+from ..sampling.samplers import FormulaSampler
+from ..whole_table import block_size, log_sum_of_others, scan_logits
+from .head import Head
+
+HeadT = TypeVar("HeadT", bound="SampledHead")
+
+
+class SampledHead(Head):
+    """A softmax over V classes that trains on a few drawn ones, and is evaluated exactly.
+
+    Args:
+        sampler: draws the negatives; it is copied, and is uniform by default.
+        num_negatives: K, the draws per step (if `shared`) or per example.
+        multi_target: targets are (*, T), padded with `ignore_index`, and `nll` is their mean.
+        sparse: the training loss gives gradients that hold only the rows it used.
+    """
+
+    is_softmax = False
+    temperature: float | None = None
+    normalize = False
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        sampler: Sampler | None = None,
+        num_negatives: int = 256,
+        shared: bool = True,
+        multi_target: bool = False,
+        bias: bool = True,
+        sparse: bool = False,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_integer("num_classes", num_classes, 1)
+        sampler = UniformSampler(num_classes) if sampler is None else sampler
+        self._check_sampler(sampler, num_classes, num_negatives)
+        super().__init__(
+            in_features, num_classes, num_classes, bias, sparse, ignore_index, reduction, device, dtype
+        )
+        self.num_negatives, self.shared, self.multi_target = int(num_negatives), shared, multi_target
+        self.sampler = self.own_copy(sampler)
+        self.reset_parameters()
+
+    def _check_sampler(self, sampler: Sampler, num_classes: int, num_negatives: int) -> None:
+        if not isinstance(sampler, Sampler):
+            raise TypeError(f"sampler must be one of torch_ops' samplers, got {type(sampler).__name__}")
+        if sampler.num_classes != num_classes:
+            raise ValueError(f"sampler must have num_classes={num_classes}, got {sampler.num_classes}")
+        sampler.check_num_negatives(num_negatives)
+
+    @classmethod
+    def from_linear(cls: type[HeadT], linear: nn.Linear, **options: Any) -> HeadT:
+        """A head that shares a trained layer's parameters, and has its distribution."""
+        if not isinstance(linear, nn.Linear):
+            raise TypeError(f"linear must be an nn.Linear, got {type(linear).__name__}")
+        if taken := sorted(options.keys() & {"bias", "device", "dtype"}):
+            raise ValueError(f"{', '.join(taken)} must be left out, since the head takes that from linear")
+        head = cls(
+            linear.in_features, linear.out_features, bias=linear.bias is not None, device="meta", **options
+        )
+        head.weight, head.bias = linear.weight, linear.bias
+        head.sampler = head.own_copy(head.sampler)
+        prior = head.prior()
+        if (
+            head.normalize
+            or head.temperature not in (None, 1)
+            or (prior is not None and prior.min() != prior.max())
+        ):
+            raise ValueError(f"these options would change the layer's distribution: {', '.join(options)}")
+        return head
+
+    def reset_parameters(self) -> None:
+        self.fill_weight(self.weight)
+        if self.bias is not None and not self.bias.is_meta:
+            start = self.starting_bias(self._classes())
+            if hasattr(self.bias, "device_mesh"):  # FSDP2 resets parameters after it has sharded them.
+                from torch.distributed.tensor import distribute_tensor
+
+                sharded: Any = self.bias
+                start = distribute_tensor(start, sharded.device_mesh, sharded.placements, src_data_rank=None)
+            with torch.no_grad():
+                self.bias.copy_(start)
+
+    def _classes(self) -> Tensor:
+        return torch.arange(self.num_classes, device=self.weight.device)
+
+    def floored_log_q(self, ids: Tensor) -> Tensor:
+        """Nothing pushes down a class that is never drawn, so it starts far below all the others."""
+        return self.sampler.log_q(ids).nan_to_num(neginf=-math.log(self.num_classes) - 20)
+
+    def starting_bias(self, ids: Tensor) -> Tensor:
+        return self.floored_log_q(ids)
+
+    def prior(self, ids: Tensor | None = None) -> Tensor | None:
+        """What is added to the trained logits of `ids`, or of all classes, to give the distribution."""
+        return None
+
+    def log_count_shift(self) -> float | None:
+        """What is added to the log counts in training. None means that they are not used."""
+        return 0.0
+
+    def resize(self: HeadT, num_classes: int, sampler: Sampler | None = None) -> HeadT:
+        """Changes the number of classes in place, so that a tied embedding follows. Make a new optimizer.
+
+        Old rows are kept. New classes, and those that only the new sampler draws, start as fresh ones do.
+        A uniform or log-uniform sampler is resized too if none is given.
+        """
+        check_integer("num_classes", num_classes, 1)
+        if (
+            sampler is None
+            and num_classes != self.num_classes
+            and not isinstance(self.sampler, FormulaSampler)
+        ):
+            raise ValueError(
+                f"sampler must be given, since a {type(self.sampler).__name__} has no counts for new classes"
+            )
+        if sampler is None:
+            sampler = (
+                self.sampler.resized(num_classes)
+                if isinstance(self.sampler, FormulaSampler)
+                else self.sampler
+            )
+        self._check_sampler(sampler, num_classes, self.num_negatives)
+        kept = min(num_classes, self.num_classes)
+        was_drawn = self.sampler.log_q(self._classes()[:kept]) > -torch.inf
+        weight = self.weight.new_empty(num_classes, self.in_features)
+        weight[:kept] = self.weight.detach()[:kept]
+        self.fill_weight(weight[kept:])
+        self.sampler, self.num_classes = self.own_copy(sampler), int(num_classes)
+        _replace_data(self.weight, weight)
+        if self.bias is not None:
+            bias = self.starting_bias(self._classes()).to(self.bias.dtype)
+            is_fresh = ~was_drawn & (self.sampler.log_q(self._classes()[:kept]) > -torch.inf)
+            bias[:kept] = torch.where(is_fresh, bias[:kept], self.bias.detach()[:kept])
+            _replace_data(self.bias, bias)
+        return self
+
+    def _query(self, input: Tensor) -> Tensor:
+        if self.temperature is None:
+            return input
+        input = input.to(accumulator_dtype(input.dtype))
+        return (_unit_rows(input) if self.normalize else input) / self.temperature
+
+    def _exact_table(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias whose softmax, on `_query(input)`, is the model's distribution."""
+        dtype, prior = accumulator_dtype(self.weight.dtype), self.prior()
+        bias = None if self.bias is None else self.bias.to(dtype)
+        if prior is not None:
+            bias = prior.to(dtype) if bias is None else bias + prior
+        return _unit_rows(self.weight.to(dtype)) if self.normalize else self.weight, bias
+
+    def index_vectors(self) -> Tensor:
+        """(V, D'), for a nearest-neighbour index. Inner products with `query_vectors` rank as `topk` does."""
+        with torch.no_grad():
+            weight, bias = self._exact_table()
+            weight = weight.to(accumulator_dtype(weight.dtype))
+            return weight.clone() if bias is None else torch.cat([weight, bias[:, None]], 1)
+
+    def query_vectors(self, input: Tensor) -> Tensor:
+        """(*, D'): see `index_vectors`."""
+        check_table(input, self.weight, self.bias)
+        query = self._query(input).to(accumulator_dtype(input.dtype))
+        return (
+            query
+            if self.bias is None and self.log_count_shift() is not None
+            else F.pad(query, (0, 1), value=1.0)
+        )
+
+    def loss(self, input: Tensor, target: Tensor, sample_weight: Tensor | None) -> Tensor:
+        if not self.training:
+            losses = self.nll(input, target).flatten()
+            counted = (self._target_rows(target) != self.ignore_index).any(1)
+            reduction = conventions.reduction_code(self.reduction, self.ignore_index)
+            total = conventions.reduce_losses(
+                losses, counted, conventions.flat_sample_weight(input, sample_weight), reduction
+            )
+            return conventions.shaped_like_examples(total, input)
+        weight, bias, sparse, ignore_index = self.weight, self.bias, self.sparse, self.ignore_index
+        check_table(input, weight, bias, sparse)
+        check_target(input, target, self.multi_target)
+        candidates = self.draw(target)
+        if self.temperature is not None:
+            input = self._query(self._without_ignored(input, target))
+        if self.normalize:
+            ids, target, candidates = self.renumbered(target, candidates)
+            weight = _unit_rows(lookup_rows(weight, ids, sparse))
+            bias, sparse, ignore_index = None if bias is None else lookup_rows(bias, ids, sparse), False, -1
+        options = self.multi_target, False, sample_weight, ignore_index, self.reduction, sparse
+        return sampled_loss(self.is_softmax, input, target, weight, bias, candidates, *options)
+
+    def draw(self, target: Tensor) -> Candidates:
+        """The candidates of one training step."""
+        options = self.num_negatives, self.shared, self.multi_target, self.ignore_index
+        return self.sampler.draw(target, *options, shift=self.log_count_shift(), must_be_drawable=True)
+
+    def _target_rows(self, target: Tensor) -> Tensor:
+        return as_rows(target if self.multi_target else target[..., None])
+
+    def _without_ignored(self, input: Tensor, target: Tensor) -> Tensor:
+        is_counted = (self._target_rows(target) != self.ignore_index).any(1)
+        return torch.where(is_counted.view(*input.shape[:-1], 1), input, 0)
+
+    def renumbered(self, target: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor, Candidates]:
+        """The ids that a step uses, among which may be -1, and its targets and candidates as positions in them.
+
+        Ignored targets become -1.
+        """
+        negatives, mask = candidates.negatives, candidates.mask
+        targets, used, _ = used_ids(
+            self._target_rows(target),
+            negatives if negatives.dim() == 1 else as_rows(negatives),
+            None if mask is None else as_rows(mask),
+            False,
+            self.ignore_index,
+            self.num_classes,
+        )
+        ids = torch.cat([targets.flatten(), used.flatten()])
+        if ids.is_cpu and not is_traced(ids) and not is_transformed():
+            ids, positions = ids.unique(return_inverse=True)  # Less work, where its size costs no wait.
+        else:
+            positions = torch.arange(ids.shape[0], device=ids.device)
+        new_target, new_negatives = positions.split([target.numel(), negatives.numel()])
+        new_target = torch.where(targets.view(target.shape) < 0, -1, new_target.view(target.shape))
+        return (
+            F.pad(ids, (0, 1), value=-1),
+            new_target,
+            candidates._replace(negatives=new_negatives.view(negatives.shape)),
+        )
+
+    def nll(self, input: Tensor, target: Tensor) -> Tensor:
+        check_table(input, self.weight, self.bias)
+        check_target(input, target, self.multi_target)
+        query = as_rows(self._query(self._without_ignored(input, target)))
+        targets = F.pad(
+            checked_ids(self._target_rows(target), self.num_classes, self.ignore_index, "target"),
+            (0, 1),
+            value=-1,
+        )
+        weight, bias = self._exact_table()
+        logits = row_logits(query, targets, weight, None, True, False)
+        if bias is not None:
+            logits = logits + lookup_rows(bias, targets.flatten(), False).view(targets.shape)
+        first, position = targets.max(1, keepdim=True)
+        others = log_sum_of_others(query, weight, bias, first[:, 0])
+        return exact_nll(logits, targets >= 0, logits.gather(1, position)[:, 0], others).view(
+            input.shape[:-1]
+        )
+
+    def _log_prob(self, input: Tensor) -> Tensor:
+        return _log_softmax(self._query(input), *self._exact_table())
+
+    def _topk(self, input: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
+        logits, classes, log_sums = scan_logits(
+            self._query(input), *self._exact_table(), k, exclude, None, True
+        )
+        return logits - log_sums[:, None], classes
+
+    def _sample(self, input: Tensor, draws: int, seed: Tensor) -> Tensor:
+        positions = torch.arange(input.shape[0] * draws, device=input.device).view(input.shape[0], draws)
+        weight, bias = self._exact_table()
+        size, classes = max(block_size(input, self.num_classes), 16), []
+        for query, uniform in zip(
+            self._query(input).split(size), random_uniform(seed, positions).split(size)
+        ):
+            totals = _log_softmax(query, weight, bias).exp().cumsum(1, dtype=torch.float64)
+            classes.append(torch.searchsorted(totals, uniform * totals[:, -1:], right=True))
+        return torch.cat(classes).clamp(max=self.num_classes - 1)
+
+    def extra_repr(self) -> str:
+        text = f"{super().extra_repr()}, num_negatives={self.num_negatives}, shared={self.shared}"
+        text += ", multi_target=True" if self.multi_target else ""
+        return text + (
+            ""
+            if self.temperature is None
+            else f", temperature={self.temperature}, normalize={self.normalize}"
+        )
+
+
+def exact_nll(logits: Tensor, is_target: Tensor, one_logit: Tensor, others: Tensor) -> Tensor:
+    """The mean over the targets' `logits` (N, T), given one of them and the log-sum-exp of all other classes."""
+    gaps = torch.where(is_target, one_logit[:, None] - logits, 0).sum(1) / is_target.sum(1).clamp(min=1)
+    return torch.where(is_target.any(1), softplus((others - one_logit).clamp(min=-1e30)) + gaps, 0)
+
+
+def _unit_rows(rows: Tensor) -> Tensor:
+    # The floor goes inside the root, so that a zero row has finite derivatives of every order.
+    return rows * rows.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
+
+
+@without_autocast
+def _log_softmax(query: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    dtype = accumulator_dtype(weight.dtype)
+    return F.linear(query.to(dtype), weight.to(dtype), bias).log_softmax(1)
+
+
+def _replace_data(parameter: Tensor, data: Tensor) -> None:
+    parameter.grad = None
+    # A graph that is still alive remembers the old shape. Autograd lets go of it when the dtype changes.
+    parameter.data = data.new_empty(0, dtype=torch.complex64)
+    parameter.data = data
+
+
+class NCE(SampledHead):
+    """Noise-contrastive estimation: see `nce_loss`, and `SampledHead` for the arguments."""
+
+    def log_count_shift(self) -> float:
+        # NCE needs logits that start out normalised. Without a bias, a fixed -log V does that.
+        return math.log(self.num_classes) if self.bias is None else 0.0
+
+
+class SampledSoftmax(SampledHead):
+    """Sampled softmax: see `sampled_softmax_loss`, and `SampledHead` for the other arguments.
+
+    With a `temperature` the logit is `input . weight / temperature + bias`. `normalize` makes that product
+    a cosine, and requires a temperature.
+    """
+
+    is_softmax = True
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        temperature: float | None = None,
+        normalize: bool = False,
+        **options: Any,
+    ) -> None:
+        if temperature is not None and not isinstance(temperature, numbers.Real):
+            raise TypeError(f"temperature must be a number, got {type(temperature).__name__}")
+        if temperature is not None and not 0 < temperature < math.inf:
+            raise ValueError(f"temperature must be positive and finite, got {temperature}")
+        if normalize and temperature is None:
+            raise ValueError(
+                "normalize=True needs a temperature, such as 0.05, since cosines lie in [-1, 1]; got None"
+            )
+        super().__init__(in_features, num_classes, **options)
+        self.temperature, self.normalize = None if temperature is None else float(temperature), normalize
+
+
+class NegativeSampling(SampledHead):
+    """Word2vec's loss: see `negative_sampling_loss`, and `SampledHead` for the arguments.
+
+    Its logits learn `log p - log q` up to a constant, so `log_prob` adds the sampler's `log q` back.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        num_negatives: int = 5,
+        shared: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(in_features, num_classes, num_negatives=num_negatives, shared=shared, **options)
+
+    def _check_sampler(self, sampler: Sampler, num_classes: int, num_negatives: int) -> None:
+        super()._check_sampler(sampler, num_classes, num_negatives)
+        if isinstance(sampler, InBatchSampler) and sampler.extra is not None:
+            raise ValueError(
+                "sampler must have one fixed distribution for NegativeSampling, got an InBatchSampler with extra, "
+                "whose mix depends on the batch size. Use NCE or SampledSoftmax."
+            )
+
+    def starting_bias(self, ids: Tensor) -> Tensor:
+        # Where the logit settles when p = q. For in-batch negatives, a usual batch size stands in for K.
+        negatives = 256 if isinstance(self.sampler, InBatchSampler) else self.num_negatives
+        return torch.full(ids.shape, -math.log(negatives), device=ids.device)
+
+    def prior(self, ids: Tensor | None = None) -> Tensor:
+        return self.floored_log_q(self._classes() if ids is None else ids)
+
+    def log_count_shift(self) -> None:
+        return None

@@ -1,0 +1,6 @@
+"""Samplers, which draw the negatives for the sampled losses."""
+
+from .candidates import Candidates
+from .samplers import InBatchSampler, LogUniformSampler, Sampler, UniformSampler, UnigramSampler
+
+__all__ = ["Candidates", "InBatchSampler", "LogUniformSampler", "Sampler", "UniformSampler", "UnigramSampler"]

@@ -1,0 +1,297 @@
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..checks import check_integer, check_tensor
+from ..ids import require
+from ..native import is_traced, is_transformed
+from ..randomness import draw_seed
+from ..structure import Counts, Structure, as_array, checked_counts
+from . import tables
+from .candidates import Candidates
+from .draws import class_log_probs, draw_classes, never_drawn
+
+
+class Sampler(Structure):
+    """Draws negatives for a batch of targets."""
+
+    num_classes: int
+
+    def candidates(
+        self,
+        target: Tensor,
+        num_negatives: int,
+        *,
+        shared: bool = True,
+        multi_target: bool = False,
+        ignore_index: int = -100,
+        generator: torch.Generator | None = None,
+    ) -> Candidates:
+        """Negatives for `target`, drawn with replacement, and the log counts of both.
+
+        `target` is (*), or (*, T) with `multi_target`. The negatives are (K,) if `shared`, and else (*, K).
+        """
+        check_tensor("target", target, (torch.int64,))
+        check_integer("ignore_index", ignore_index)
+        self.check_num_negatives(num_negatives)
+        if multi_target and not target.dim():
+            raise ValueError("with multi_target=True, target must have shape (*, T), got ()")
+        return self.draw(target, num_negatives, shared, multi_target, ignore_index, generator)
+
+    def check_num_negatives(self, num_negatives: int) -> None:
+        check_integer("num_negatives", num_negatives, 1)
+
+    def draw(
+        self,
+        target: Tensor,
+        num_negatives: int,
+        shared: bool,
+        multi_target: bool,
+        ignore_index: int,
+        generator: torch.Generator | None = None,
+        *,
+        shift: float | None = 0.0,
+        must_be_drawable: bool = False,
+    ) -> Candidates:
+        """`candidates` for checked arguments. `shift` is added to the log counts; None leaves them out."""
+        raise NotImplementedError
+
+    def log_q(self, ids: Tensor) -> Tensor:
+        """The log of the distribution that a head on this sampler starts from; -inf if never drawn."""
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        return f"num_classes={self.num_classes}"
+
+
+class _TableSampler(Sampler):
+    """Draws independently from one fixed distribution. `tables` describes the buffer."""
+
+    distribution: int
+
+    def __init__(self, num_classes: int, table: NDArray[np.int64]) -> None:
+        super().__init__()
+        self.num_classes = int(num_classes)
+        # The name differs by kind, so that one kind's state is never taken for another's.
+        self.register_buffer(_TABLE_NAMES[self.distribution], torch.from_numpy(table))
+
+    @property
+    def table(self) -> Tensor:
+        return self._buffers[_TABLE_NAMES[self.distribution]]  # type: ignore[return-value]
+
+    def _table_for(self, ids: Tensor, name: str) -> Tensor:
+        table = self.table
+        if ids.is_meta:
+            return table.to("meta")
+        if not (ids.is_cpu and table.is_cpu) and ids.device != table.device:
+            raise ValueError(f"{name} must be on the sampler's device {table.device}, got {ids.device}")
+        return table
+
+    def sample(self, shape: int | Sequence[int], *, generator: torch.Generator | None = None) -> Tensor:
+        """Class ids, drawn with replacement on the sampler's device."""
+        sizes = list(shape) if isinstance(shape, (tuple, list, torch.Size)) else [shape]
+        for size in sizes:
+            check_integer("shape", size, 0)
+        return draw_classes(
+            draw_seed(self.table.device, generator), self.table, self.distribution, self.num_classes, sizes
+        )
+
+    def log_prob(self, ids: Tensor) -> Tensor:
+        """float32 log q of each id; -inf for a class that is never drawn."""
+        check_tensor("ids", ids, (torch.int64,))
+        return class_log_probs(
+            ids, self._table_for(ids, "ids"), self.distribution, self.num_classes, 0.0, None, False
+        )
+
+    log_q = log_prob
+
+    def target_log_prob(self, target: Tensor, ignore_index: int) -> Tensor:
+        table = self._table_for(target, "target")
+        return class_log_probs(target, table, self.distribution, self.num_classes, 0.0, ignore_index, False)
+
+    def draw(
+        self,
+        target: Tensor,
+        num_negatives: int,
+        shared: bool,
+        multi_target: bool,
+        ignore_index: int,
+        generator: torch.Generator | None = None,
+        *,
+        shift: float | None = 0.0,
+        must_be_drawable: bool = False,
+    ) -> Candidates:
+        source = self._table_for(target, "target"), self.distribution, self.num_classes
+        offset = math.log(num_negatives) + (shift or 0.0)
+        target_log_count = class_log_probs(target, *source, offset, ignore_index, must_be_drawable)
+        examples = () if shared else target.shape[:-1] if multi_target else target.shape
+        negatives = draw_classes(draw_seed(target.device, generator), *source, (*examples, num_negatives))
+        if shift is None:
+            return Candidates(negatives)
+        return Candidates(
+            negatives, class_log_probs(negatives, *source, offset, None, False), target_log_count
+        )
+
+
+_TABLE_NAMES = {
+    tables.UNIFORM: "uniform_table",
+    tables.LOG_UNIFORM: "log_uniform_table",
+    tables.UNIGRAM: "alias_table",
+}
+
+
+def _checked_exclusions(exclude: Iterable[int], classes: int) -> NDArray[np.int64]:
+    listed = (
+        list(exclude)
+        if isinstance(exclude, Iterable) and not isinstance(exclude, (Tensor, np.ndarray))
+        else exclude
+    )
+    ids = np.unique(as_array("exclude", listed, "iu", "integers")).astype(np.int64)
+    if len(ids) and (ids[0] < 0 or ids[-1] >= classes):
+        raise IndexError(f"exclude must be in [0, {classes}), got {ids[0] if ids[0] < 0 else ids[-1]}")
+    return ids
+
+
+class FormulaSampler(_TableSampler):
+    """A distribution with a closed form, which needs only V / 4 bytes, to record what is excluded."""
+
+    def __init__(self, num_classes: int, *, exclude: Iterable[int] = ()) -> None:
+        check_integer("num_classes", num_classes, 1)
+        excluded = _checked_exclusions(exclude, num_classes)
+        super().__init__(num_classes, tables.block_table(self.distribution, num_classes, excluded))
+
+    def resized(self, num_classes: int) -> "FormulaSampler":
+        """The same kind of sampler, with the same exclusions, for another number of classes."""
+        words = np.ascontiguousarray(self.table[:, 0].cpu().numpy())
+        allowed = np.unpackbits(
+            words.view(np.uint8), count=min(self.num_classes, num_classes), bitorder="little"
+        )
+        return type(self)(num_classes, exclude=np.flatnonzero(allowed == 0))
+
+
+class UniformSampler(FormulaSampler):
+    """Draws all classes but those in `exclude` equally often."""
+
+    distribution = tables.UNIFORM
+
+
+class LogUniformSampler(FormulaSampler):
+    """Zipf's law for classes in order of frequency: `q[c] = log((c + 2) / (c + 1)) / log(V + 1)`.
+
+    Classes in `exclude` are never drawn, and the rest are renormalised.
+    """
+
+    distribution = tables.LOG_UNIFORM
+
+
+class UnigramSampler(_TableSampler):
+    """Draws in proportion to `counts ** power`, in O(1) each. Count 0 and `exclude` mean never."""
+
+    distribution = tables.UNIGRAM
+
+    def __init__(self, counts: Counts, power: float = 1.0, *, exclude: Iterable[int] = ()) -> None:
+        if not isinstance(power, numbers.Real):
+            raise TypeError(f"power must be a number, got {type(power).__name__}")
+        if not math.isfinite(power):
+            raise ValueError(f"power must be finite, got {power}")
+        weights = checked_counts(counts, may_be_all_zero=False)
+        weights[_checked_exclusions(exclude, len(weights))] = 0
+        if power != 1 and (seen := weights > 0).any():
+            # Relative to the class that comes out heaviest, so that no power overflows.
+            weights /= weights.max() if power > 0 else weights[seen].min()
+            np.power(weights, power, out=weights, where=seen)
+        super().__init__(len(weights), tables.alias_table(weights))
+
+
+class InBatchSampler(Sampler):
+    """Uses the batch's targets, in order, as negatives, and then `num_negatives` draws from `extra`.
+
+    `counts` are the frequencies of the targets. An example's own targets and the ignored ones are masked,
+    but other copies of its class stay: removing those would bias the model.
+    """
+
+    def __init__(self, counts: Counts, extra: Sampler | None = None) -> None:
+        super().__init__()
+        self.frequencies = UnigramSampler(counts)
+        self.num_classes = self.frequencies.num_classes
+        if extra is not None and not isinstance(extra, _TableSampler):
+            raise TypeError(
+                f"extra must be a uniform, log-uniform or unigram sampler, got {type(extra).__name__}"
+            )
+        if extra is not None and extra.num_classes != self.num_classes:
+            raise ValueError(
+                f"extra must have {self.num_classes} classes, as counts has, got {extra.num_classes}"
+            )
+        self.extra = extra
+
+    def check_num_negatives(self, num_negatives: int) -> None:
+        check_integer("num_negatives", num_negatives, 0 if self.extra is None else 1)
+
+    def log_q(self, ids: Tensor) -> Tensor:
+        log_q = self.frequencies.log_prob(ids)
+        if self.extra is None:
+            return log_q
+        # The batch's size is not known yet, so only the classes that `extra` alone draws get their share here.
+        return torch.where(log_q > -torch.inf, log_q, self.extra.log_prob(ids) - math.log(self.num_classes))
+
+    def draw(
+        self,
+        target: Tensor,
+        num_negatives: int,
+        shared: bool,
+        multi_target: bool,
+        ignore_index: int,
+        generator: torch.Generator | None = None,
+        *,
+        shift: float | None = 0.0,
+        must_be_drawable: bool = False,
+    ) -> Candidates:
+        examples = target.shape[:-1] if multi_target else target.shape
+        targets = target.reshape(math.prod(examples), target.shape[-1] if multi_target else 1)
+        is_counted = targets != ignore_index
+        # How many of the batch's targets one example sees as negatives, on average.
+        log_others = (is_counted.sum() * (1 - 1 / is_counted.any(1).sum().clamp(min=1))).log()
+
+        frequency = self.frequencies.target_log_prob(targets, ignore_index)
+        log_count = frequency + log_others
+        is_negative, is_drawable = (is_counted & (frequency > -torch.inf)).flatten(), frequency > -torch.inf
+        parts: list[Any] = [targets.masked_fill(~is_counted, 0).flatten(), None]
+        if self.extra is not None:
+            drawn = self.extra.draw(targets, num_negatives, shared, True, ignore_index, generator)
+            assert drawn.target_log_count is not None and drawn.negative_log_count is not None
+            log_count = torch.logaddexp(log_count, drawn.target_log_count)
+            is_drawable = is_drawable | (drawn.target_log_count > -torch.inf)
+            extra = (
+                drawn.negatives,
+                torch.logaddexp(
+                    self.frequencies.log_prob(drawn.negatives) + log_others, drawn.negative_log_count
+                ),
+            )
+            is_negative = torch.nn.functional.pad(is_negative, (0, num_negatives), value=True)
+        if must_be_drawable and not is_traced(target) and not is_transformed():
+            require(is_drawable, lambda: never_drawn(int(targets[~is_drawable][0])))
+
+        log_count = log_count + (shift or 0.0)
+        parts[1] = log_count.flatten()
+        if not shared:
+            parts = [part.expand(targets.shape[0], -1) for part in parts]
+        if self.extra is not None:
+            parts = [
+                torch.cat([parts[0], extra[0]], -1),
+                torch.cat([parts[1], extra[1] + (shift or 0.0)], -1),
+            ]
+        width = is_negative.shape[0]
+        negatives, negative_log_count = (
+            parts if shared else [part.reshape(*examples, width) for part in parts]
+        )
+        own = torch.arange(targets.numel(), device=target.device).view(targets.shape)
+        mask = is_negative.expand(targets.shape[0], -1).scatter(1, own, False).view(*examples, width)
+        if shift is None:
+            return Candidates(negatives, mask=mask)
+        return Candidates(negatives, negative_log_count, log_count.view(target.shape), mask)

@@ -1,0 +1,59 @@
+"""Builds the samplers' tables. Both kinds are int64 with two columns, and hold reals as float64 bits.
+
+An alias table has a row per class: `threshold << 32 | alias`, then log q. A draw picks a row evenly, and
+keeps its class if 31 random bits are below the threshold; otherwise it takes the alias.
+
+A block table serves distributions that have a formula. It has a row per 64 classes: a bit for each class
+that may be drawn, then the total weight up to and including this block.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK = 64
+UNIFORM, LOG_UNIFORM, UNIGRAM = range(3)  # as in csrc/common/sampler.h
+
+
+def nothing_to_draw() -> ValueError:
+    return ValueError("a sampler must have a class left to draw, but all are excluded or have count 0")
+
+
+def alias_table(weights: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Walker's table by one sweep: heavy classes fill the light ones' rows in order, and each other's.
+
+    Masses are whole multiples of 2**-31 of a row, so all the sums are exact.
+    """
+    classes, row, total = len(weights), 2**31, weights.sum()
+    if not total > 0:
+        raise nothing_to_draw()
+    if classes >= 2**31:
+        raise ValueError(f"counts must have fewer than 2**31 classes, got {classes}")
+    table = np.empty((classes, 2), dtype=np.int64)
+    with np.errstate(divide="ignore"):
+        table[:, 1] = (np.log(weights) - np.log(total)).view(np.int64)
+    masses = np.rint(weights / total * (classes * row)).astype(np.int64)
+    masses[masses.argmax()] += classes * row - masses.sum()
+
+    light, heavy = np.flatnonzero(masses < row), np.flatnonzero(masses >= row)
+    deficits = np.concatenate([[0], np.cumsum(row - masses[light])])
+    surpluses = np.cumsum(masses[heavy] - row)
+    table[light, 0] = masses[light] << 32 | heavy[surpluses.searchsorted(deficits[:-1], "right")]
+    # A heavy class gives past its surplus to finish a light row, and the next heavy class makes that up.
+    overdrawn = deficits[deficits.searchsorted(surpluses)] - surpluses
+    following = np.append(heavy[1:], heavy[-1])
+    table[heavy, 0] = np.where(overdrawn > 0, (row - overdrawn) << 32 | following, heavy)
+    return table
+
+
+def block_table(distribution: int, classes: int, excluded: NDArray[np.int64]) -> NDArray[np.int64]:
+    """`excluded` has no repeats."""
+    starts = np.arange(0, classes, BLOCK)
+    sizes = np.minimum(classes - starts, BLOCK)
+    allowed = np.uint64(2**64 - 1) >> (BLOCK - sizes).astype(np.uint64)
+    np.bitwise_xor.at(allowed, excluded // BLOCK, np.uint64(1) << (excluded % BLOCK).astype(np.uint64))
+    if not allowed.any():
+        raise nothing_to_draw()
+    is_uniform = distribution == UNIFORM
+    weights = sizes.astype(np.float64) if is_uniform else np.log1p(sizes / (starts + 1))
+    np.subtract.at(weights, excluded // BLOCK, 1 if is_uniform else np.log1p(1 / (excluded + 1)))
+    return np.stack([allowed.view(np.int64), np.cumsum(weights * (allowed != 0)).view(np.int64)], 1)

@@ -1,0 +1,80 @@
+"""Walks on a tree's buffers in ATen. `Tree` describes the buffers. Class -1 has an empty path."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ids import require
+from ..native import Kernel, is_traced, is_transformed
+
+
+def damaged_tree() -> ValueError:
+    return ValueError("the tree's buffers are damaged: they do not form a tree")
+
+
+def complete_edges(target: Tensor, classes: int) -> Tensor:
+    """(*, L): each class's edges in the complete tree, leaf first, padded with -1."""
+    codes = torch.where(target < 0, 0, target + classes)[..., None]
+    return ((codes >> torch.arange(int(classes - 1).bit_length(), device=target.device)) - 2).clamp(min=-1)
+
+
+def _path_edges(target: Tensor, parent_edges: Tensor) -> Tensor:
+    nodes = len(parent_edges) // 2
+    edges: list[Tensor] = []
+    vertex = torch.where(target < 0, -1, target + nodes)
+    while target.numel():
+        edge = torch.where(vertex < 0, -1, parent_edges.take(vertex))
+        least, greatest = map(int, edge.aminmax())
+        if least < -1 or greatest >= 2 * nodes or (greatest >= 0 and len(edges) == nodes):
+            raise damaged_tree()
+        if greatest < 0:
+            break
+        edges.append(edge)
+        vertex = edge >> 1
+    return torch.stack(edges, -1) if edges else target.new_empty((*target.shape, 0))
+
+
+def _map_path_edges(info: Any, dims: tuple[int | None, ...], target: Tensor, parent_edges: Tensor) -> Any:
+    if dims[1] is None:
+        return path_edges(target, parent_edges), dims[0]
+    targets = target.expand(info.batch_size, *target.shape) if dims[0] is None else target.movedim(dims[0], 0)
+    paths = [path_edges(*pair) for pair in zip(targets, parent_edges.movedim(dims[1], 0))]
+    longest = max(path.shape[-1] for path in paths)
+    return torch.stack(
+        [torch.nn.functional.pad(path, (0, longest - path.shape[-1]), value=-1) for path in paths]
+    ), 0
+
+
+# The same in any tree. L is the longest of these paths, so on a GPU this waits for the device.
+path_edges: Kernel = Kernel(
+    "_path_edges(Tensor target, Tensor parent_edges) -> Tensor",
+    fake=lambda target, _: target.new_empty((*target.shape, torch.library.get_ctx().new_dynamic_size())),
+    aten=_path_edges,
+    vmap=_map_path_edges,
+)
+
+
+def sums_from_root(edge_values: Tensor, parent_edges: Tensor) -> Tensor:
+    """(2V - 2, N) values on the edges to (V, N) sums over each class's path. Differentiable.
+
+    Each round doubles the stretch of its path that a node has summed, so a depth of d takes log2(d) rounds.
+    """
+    nodes = parent_edges.shape[0] // 2
+    if not nodes:
+        return edge_values.sum(0, keepdim=True)
+    may_look = parent_edges.is_cpu and not is_traced(edge_values) and not is_transformed()
+    if may_look:
+        require((parent_edges >= -1) & (parent_edges < 2 * nodes), damaged_tree)
+    # A node past the last one stands above the root. It is its own parent, through an edge of value 0.
+    edge_values = torch.cat([edge_values, edge_values.new_zeros(1, edge_values.shape[1])])
+    edges = torch.nn.functional.pad(parent_edges[:nodes], (0, 1), value=-1) % (2 * nodes + 1)
+    leaf_edges = parent_edges[nodes:]
+    sums, above = edge_values.index_select(0, edges), edges >> 1
+    for _ in range(int(nodes).bit_length()):
+        if may_look and above.min() == nodes:
+            break
+        sums, above = sums + sums.index_select(0, above), above[above]
+    if may_look:
+        require(above == nodes, damaged_tree)
+    return sums.index_select(0, leaf_edges >> 1) + edge_values.index_select(0, leaf_edges)
