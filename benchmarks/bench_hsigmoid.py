@@ -12,8 +12,8 @@ from torch_ops import HierarchicalSigmoid, Tree, hsigmoid_loss
 from . import plain_losses as plain
 from .harness import Settings, TrainingStep, compare, eager_and_compiled, peak_bytes, report_at_most, wanted
 
-TARGETS = {True: {"S": 2, "M": 3, "L": 4}, False: {"S": 2, "M": 1.5, "L": 1.2}}
-GPU_TARGETS = {"M": 2, "L": 2}
+TARGETS: dict[bool, dict[str, float]] = {True: {"S": 2, "M": 3, "L": 4}, False: {"S": 2, "M": 1.5, "L": 1.2}}
+GPU_TARGETS: dict[str, float] = {"M": 2, "L": 2}
 
 
 def bench_loss(label: str, shape: tuple[int, int, int], sparse: bool) -> None:

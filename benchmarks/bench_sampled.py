@@ -117,7 +117,7 @@ def bench_exact(label: str, shape: tuple[int, int, int]) -> None:
         plain.assert_agree(head.nll(input, target), full_nll())
         compare(f"nll {label}", partial(head.nll, input, target), {"full": full_nll}, 1)
         full_topk = {"full": lambda: F.linear(input, head.weight, head.bias).topk(10)}
-        compare(f"topk {label}", partial(head.topk, input, 10), full_topk, 1)  # type: ignore[arg-type]
+        compare(f"topk {label}", partial(head.topk, input, 10), full_topk, 1)
     leaves = [input, *head.parameters()]
     ours = TrainingStep(lambda: head.nll(input, target).mean(), leaves)
     compare(f"nll and backward {label}", ours, {"full": TrainingStep(lambda: full_nll().mean(), leaves)}, 1)

@@ -30,7 +30,13 @@ def wanted(name: str) -> bool:
     return re.search(Settings.only, name) is not None
 
 
+def _clear(call: Call) -> None:
+    """Frees a training step's gradients, which may be those that another contender left."""
+    getattr(call, "clear", lambda: None)()
+
+
 def _seconds(call: Call) -> float:
+    _clear(call)
     if Settings.device == "cpu":
         start = time.perf_counter()
         call()
@@ -58,7 +64,7 @@ def medians(calls: dict[str, Call]) -> dict[str, float]:
 
 def peak_bytes(call: Call) -> float:
     """The most memory that `call` adds to the process, the kernels' own scratch included."""
-    getattr(call, "clear", lambda: None)()
+    _clear(call)
     if Settings.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
