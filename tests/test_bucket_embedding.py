@@ -198,3 +198,46 @@ def test_a_refused_checkpoint_changes_nothing():
     with pytest.raises(ValueError, match="weight of shape"):
         module.load_state_dict(other.state_dict())
     assert_identical(dict(module.state_dict()), before)
+
+
+@pytest.mark.parametrize("interpolate", [False, True])
+def test_one_graph_serves_every_batch_size(device, interpolate):
+    module = BucketEmbedding(BatchBucketize([[-1, 1]] * 2), 3, interpolate=interpolate, device=device)
+    features = [torch.randn(rows, 2, device=device, requires_grad=True) for rows in (5, 9)]
+    program = torch.export.export(module, (features[0],), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    assert_close(program.run_decompositions().module()(features[1]), module(features[1]))
+
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for feature in features:
+            assert_close(
+                *(torch.autograd.grad(run(feature).sum(), module.weight) for run in (compiled, module))
+            )
+
+
+@pytest.mark.parametrize("interpolate", [False, True])
+def test_built_under_the_meta_device(interpolate):
+    def build():
+        return BucketEmbedding(BatchBucketize([[0, 1, 1], [2.5, 3]]), 3, interpolate=interpolate)
+
+    with torch.device("meta"):
+        empty = build()
+    module, feature = build(), torch.randn(4, 2)
+    assert empty(feature.to("meta")).shape == (4, 2, 3)
+    empty.load_state_dict(module.state_dict(), assign=True)
+    assert_identical(empty(feature), module(feature))
+
+
+@pytest.mark.parametrize("interpolate", [False, True])
+def test_per_example_gradients(device, interpolate):
+    module = BucketEmbedding(BatchBucketize([[-1, 1]] * 2), 3, interpolate=interpolate, device=device)
+    features = torch.randn(4, 2, device=device)
+
+    def loss(weight, feature):
+        return torch.func.functional_call(module, {"weight": weight}, feature).square().sum()
+
+    expected = [torch.autograd.grad(loss(module.weight, row), module.weight)[0] for row in features]
+    assert_close(
+        torch.func.vmap(torch.func.grad(loss), (None, 0))(module.weight, features), torch.stack(expected)
+    )

@@ -178,4 +178,7 @@ HOST_DEVICE void place_value(const BoundaryLists& lists, int64_t f, int64_t star
 void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
                  BucketRows result);
 
+// output[item] = the item's rows of `table`, blended by their weights. Both are contiguous and `width` wide.
+void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output);
+
 }  // namespace torch_ops

@@ -214,6 +214,28 @@ void search_in_place(const Features& features, const BoundaryLists& lists, const
   });
 }
 
+template <class T>
+void blend_range(BucketRows rows, int64_t begin, int64_t end, const T* table, int64_t width, T* output) {
+  for (int64_t item = begin; item < end; ++item) {
+    T* out = output + item * width;
+    if (rows.interpolate) {
+      const int64_t* ids = rows.ids + 2 * item;
+      const Acc<T>* weights = static_cast<const Acc<T>*>(rows.weights) + 2 * item;
+      const T *low = table + ids[0] * width, *high = table + std::max(ids[0], ids[1]) * width;
+      simd::for_each_vector<T>(width, [&](int64_t d, int lanes) SIMD_LAMBDA {
+        simd::store(out + d,
+                    weights[0] * simd::load(low + d, lanes) + weights[1] * simd::load(high + d, lanes),
+                    lanes);
+      });
+    } else {
+      const T* row = table + rows.ids[item] * width;
+      simd::for_each_vector<T>(width, [&](int64_t d, int lanes) SIMD_LAMBDA {
+        simd::store(out + d, simd::load(row + d, lanes), lanes);
+      });
+    }
+  }
+}
+
 }  // namespace
 
 void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
@@ -239,6 +261,14 @@ void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, 
           place_value<A, B>(lists, f, starts[f], x, buckets[item], item, result);
         });
       });
+    });
+  });
+}
+
+void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output) {
+  dispatch(rows.dtype, [&]<class T> {
+    parallel_for(items, grain_for(width + 8), [=](int64_t begin, int64_t end) {
+      blend_range(rows, begin, end, static_cast<const T*>(table), width, static_cast<T*>(output));
     });
   });
 }

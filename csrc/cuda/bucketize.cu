@@ -85,6 +85,24 @@ __global__ void bucket_rows_kernel(Features features, BoundaryLists lists, const
   place_value<A, B>(lists, f, starts[f], features.at<K>(row, lists.indices[f]), buckets[item], item, result);
 }
 
+// Each item gets 2**shift neighbouring threads, so narrow rows share a warp and no index needs a division.
+template <class T>
+__global__ void blend_rows_kernel(BucketRows rows, int64_t items, const T* table, int64_t width, int shift,
+                                  T* output) {
+  const int64_t item = global_thread() >> shift;
+  if (item >= items) return;
+  const int64_t first = rows.ids[rows.interpolate ? 2 * item : item];
+  const int64_t second = rows.interpolate ? rows.ids[2 * item + 1] : -1;
+  for (int64_t d = global_thread() - (item << shift); d < width; d += 1 << shift) {
+    T value = table[first * width + d];
+    if (second >= 0) {
+      const Acc<T>* weights = static_cast<const Acc<T>*>(rows.weights) + 2 * item;
+      value = T(weights[0] * Acc<T>(value) + weights[1] * Acc<T>(table[second * width + d]));
+    }
+    output[item * width + d] = value;
+  }
+}
+
 }  // namespace
 
 void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
@@ -112,6 +130,15 @@ void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, 
       launch(bucket_rows_kernel<A, K, B>, thread_each(features.rows * lists.count), features, lists, starts,
              buckets, result);
     });
+  });
+}
+
+void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output) {
+  int shift = 0;
+  while (1 << shift < std::min<int64_t>(width, kWarp)) ++shift;
+  dispatch(rows.dtype, [&]<class T> {
+    launch(blend_rows_kernel<T>, thread_each(items << shift), rows, items, static_cast<const T*>(table),
+           width, shift, static_cast<T*>(output));
   });
 }
 

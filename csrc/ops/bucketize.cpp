@@ -1,8 +1,6 @@
 #include "common/bucketize.h"
 
-#include <ATen/ops/index_select.h>
-
-#include "ops/rows.h"
+#include "ops/binding.h"
 
 namespace torch_ops {
 namespace {
@@ -79,31 +77,26 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> bucket_embedding_op(const Tensor& fea
                                                                const Tensor& lengths, const Tensor& weight,
                                                                bool interpolate) {
   const CallScope scope(feature);
-  const Table table = checked_table(weight, std::nullopt, feature);
+  const Dtype dtype = float_dtype("weight", weight);
+  const Tensor table = checked_contiguous("weight", weight, weight.scalar_type(), {-1, -1}, feature);
   const BucketSearch search(feature, indices, boundaries, lengths, false);
   const int64_t table_rows = search.lists.total + (interpolate ? 1 : 2) * search.lists.count;
-  TORCH_CHECK_VALUE(table.rows == table_rows, "weight must have ", table_rows, " rows, got ", table.rows);
+  TORCH_CHECK_VALUE(table.size(0) == table_rows, "weight must have ", table_rows, " rows, got ",
+                    table.size(0));
 
   const int64_t items = search.buckets.numel(), mixed = interpolate ? items : 0;
   const auto sum_type = accumulator_type(weight);
   const Tensor ids = allocate({items, interpolate ? 2 : 1}, at::kLong, feature);
   const Tensor weights = allocate({mixed, 2}, sum_type, feature),
                slopes = allocate({mixed}, sum_type, feature);
-  bucket_rows(
-      search.features, search.lists, search.starts, read_pointer<int32_t>(search.buckets),
-      {table.dtype, interpolate, write_pointer<int64_t>(ids), write_pointer(weights), write_pointer(slopes)});
+  const BucketRows rows{dtype, interpolate, write_pointer<int64_t>(ids), write_pointer(weights),
+                        write_pointer(slopes)};
+  bucket_rows(search.features, search.lists, search.starts, read_pointer<int32_t>(search.buckets), rows);
 
   at::DimVector shape(search.buckets.sizes());
-  shape.push_back(table.features);
-  Tensor output = allocate(shape, interpolate ? sum_type : weight.scalar_type(), feature);
-  if (interpolate) {
-    weighted_row_sums(table, {read_pointer<int64_t>(ids), items, 2}, read_pointer(weights),
-                      write_pointer(output));
-    output = output.to(weight.scalar_type());
-  } else {
-    Tensor flat = output.view({items, table.features});
-    at::index_select_out(flat, weight, 0, ids.view({items}));
-  }
+  shape.push_back(table.size(1));
+  const Tensor output = allocate(shape, table.scalar_type(), feature);
+  blend_rows(rows, items, read_pointer(table), table.size(1), write_pointer(output));
   return {output, ids, weights, slopes};
 }
 

@@ -5,6 +5,7 @@ An item is one example's value for one list.
 """
 
 import copy
+import math
 from typing import Any
 
 import torch
@@ -66,7 +67,7 @@ def _fake_embed(
     feature: Tensor, indices: Tensor, boundaries: Tensor, lengths: Tensor, weight: Tensor, interpolate: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     output = weight.new_empty((*feature.shape[:-1], indices.shape[0], weight.shape[1]))
-    items, sum_dtype = output.shape[:-1].numel(), accumulator_dtype(weight.dtype)
+    items, sum_dtype = math.prod(output.shape[:-1]), accumulator_dtype(weight.dtype)
     mixed = items if interpolate else 0
     return (
         output,
@@ -88,7 +89,7 @@ _embed = Kernel(
 
 def _feature_gradient(feature: Tensor, indices: Tensor, derivatives: Tensor) -> Tensor:
     """Adds up the derivatives of the lists that serve each column, in a fixed order."""
-    by_list = derivatives.view(feature.shape[:-1].numel(), indices.shape[0]).t()
+    by_list = derivatives.view(math.prod(feature.shape[:-1]), indices.shape[0]).t()
     by_column, _ = table_gradient(
         by_list, indices.long()[:, None], None, feature.shape[-1], feature.dtype, 0, False
     )
