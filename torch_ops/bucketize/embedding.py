@@ -52,12 +52,12 @@ def _aten_embed(
     low, high = padded[positions], padded[positions + 1]
     width = torch.where(is_between, _half_gap(high, low), 1)
     share = torch.where(is_between, _half_gap(values, low), 0) / width
-    share = torch.where(share <= 1, share, 1)
-    weights = torch.stack([1 - share, share], -1).to(sum_dtype)
+    share = torch.where(share <= 1, share, 1).to(sum_dtype)
     first = positions + torch.arange(indices.shape[0], device=indices.device)
     first = first - ((buckets > 0) & ~values.isnan()).long()
     second = first + is_between
-    output = gather_rows(weight, first) * weights[..., :1] + gather_rows(weight, second) * weights[..., 1:]
+    output = torch.lerp(gather_rows(weight, first), gather_rows(weight, second), share[..., None])
+    weights = torch.stack([1 - share, share], -1)
     ids = torch.stack([first, torch.where(is_between, second, -1)], -1)
     slopes = (is_between / (2 * width)).to(sum_dtype)
     return output.to(weight.dtype), ids.view(-1, 2), weights.view(-1, 2), slopes.flatten()
