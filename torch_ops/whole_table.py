@@ -44,17 +44,20 @@ def checked_exclude(input: Tensor, k: int, exclude: Tensor | None) -> Tensor | N
 
 def block_size(like: Tensor, across: int) -> int:
     """How many rows of `across` values to work on at once: about a cache on a CPU, and more on a GPU."""
-    return max((2**21 if like.is_cpu else 2**25) // max(across, 1), 1)
+    return max((2**20 if like.is_cpu else 2**25) // max(across, 1), 1)
+
+
+def _ceilings(block: Tensor, ids: Tensor, first: int, fill: float) -> tuple[Tensor, Tensor]:
+    columns = (ids - first).expand(block.shape[0], -1)
+    is_inside = (columns >= 0) & (columns < block.shape[1])
+    return columns.clamp(0, block.shape[1] - 1), torch.where(is_inside, block.new_full((), fill), torch.inf)
 
 
 def without_classes(logits: Tensor, ids: Tensor | None, first: int = 0, fill: float = -torch.inf) -> Tensor:
     """`logits` of the classes from `first` on, lowered to `fill` at `ids` (1 or N, E) that lie among them."""
     if ids is None or not logits.shape[1]:
         return logits
-    columns = (ids - first).expand(logits.shape[0], -1)
-    is_inside = (columns >= 0) & (columns < logits.shape[1])
-    ceilings = torch.where(is_inside, logits.new_full((), fill), torch.inf)
-    return logits.scatter_reduce(1, columns.clamp(0, logits.shape[1] - 1), ceilings, "amin")
+    return logits.scatter_reduce(1, *_ceilings(logits, ids, first, fill), "amin")
 
 
 def best_of(values: Tensor, classes: Tensor | None, k: int) -> tuple[Tensor, Tensor]:
@@ -139,20 +142,20 @@ def _aten_log_sum_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     x, rows_needed = input.to(grad.dtype), len(weight) if needs_table else 0
     log_sums = log_sums.clamp(min=torch.finfo(grad.dtype).min)[:, None]
-    grad_input, grad_weight, grad_bias = (
-        x.new_zeros(x.shape),
-        weight.new_empty(rows_needed, x.shape[1]),
-        x.new_empty(rows_needed),
+    grad, grad_input = grad[:, None], x.new_zeros(x.shape)
+    scaled, grad_weight, grad_bias = (
+        x * grad,
+        x.new_empty(rows_needed, x.shape[1]),
+        x.new_empty(rows_needed, 1),
     )
     for first, rows, logits in _logit_blocks(x, weight, bias):
-        slopes = without_classes(logits, skipped[:, None], first).sub_(log_sums).exp_().mul_(grad[:, None])
-        grad_input.addmm_(slopes, rows)
+        shares = logits.sub_(log_sums).exp_()
+        shares.scatter_reduce_(1, *_ceilings(shares, skipped[:, None], first, 0), "amin")
+        grad_input.addmm_(shares, rows)
         if needs_table:
-            grad_weight[first : first + len(rows)], grad_bias[first : first + len(rows)] = (
-                slopes.T @ x,
-                slopes.sum(0),
-            )
-    return grad_input.to(input.dtype), grad_weight, grad_bias
+            torch.mm(shares.T, scaled, out=grad_weight[first : first + len(rows)])
+            torch.mm(shares.T, grad, out=grad_bias[first : first + len(rows)])
+    return (grad_input * grad).to(input.dtype), grad_weight.to(weight.dtype), grad_bias.flatten()
 
 
 _log_sum_backward = Kernel(

@@ -5,6 +5,7 @@
 // Real buffers other than the table and its gradient are contiguous and hold Acc<T>. Row -1 means no row.
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "common/scalar.h"
@@ -79,7 +80,7 @@ struct GradientRows {
 
 // On the CPU: the terms in order of row, each as the bits (row, n, j).
 struct SortedTerms {
-  std::vector<uint64_t> keys;
+  std::unique_ptr<uint64_t[]> keys;
   std::vector<int64_t> starts;  // where each touched row begins in `keys`, and where the last one ends
   int column_bits, term_bits;
 };

@@ -10,6 +10,14 @@
 
 namespace torch_ops {
 
+template <class A>
+SIMD_INLINE A sum_of(const A* values, int64_t count) {
+  simd::Vec<A> sum{};
+  simd::for_each_vector<A>(count,
+                           [&](int64_t i, int lanes) SIMD_LAMBDA { sum += simd::load(values + i, lanes); });
+  return simd::sum(sum);
+}
+
 // out[j] = x . rows[j], for Count rows that share each load of x.
 template <int Count, class T>
 SIMD_INLINE void dot_block(const Acc<T>* x, const T* const* rows, int64_t features, Acc<T>* out) {
@@ -27,7 +35,8 @@ template <class T>
 void dot_rows(const Acc<T>* x, const T* const* rows, int64_t count, int64_t features, Acc<T>* out) {
   int64_t j = 0;
   for (; j + 4 <= count; j += 4) dot_block<4>(x, rows + j, features, out + j);
-  for (; j < count; ++j) dot_block<1>(x, rows + j, features, out + j);
+  if (count & 2) dot_block<2>(x, rows + j, features, out + j), j += 2;
+  if (count & 1) dot_block<1>(x, rows + j, features, out + j);
 }
 
 // Columns from `offset` of combine_rows, in Vectors registers, of which the last has `lanes` in use.
@@ -87,15 +96,15 @@ class RowList {
   A* values() { return values_.data(); }
   void clear() { size_ = 0; }
 
-  // The id must be in range.
-  SIMD_INLINE void push(int64_t id) {
+  // The id must be in range. `shift` is added to the row's bias.
+  SIMD_INLINE void push(int64_t id, A shift = 0) {
     const T* row = table_.row<T>(id);
     if (is_strided()) [[unlikely]] {
       T* copy = copies_.data() + size_ * table_.features;
       for (int64_t d = 0; d < table_.features; ++d) copy[d] = row[d * table_.column_stride];
       row = copy;
     }
-    biases_[size_] = table_.bias_of<T>(id);
+    biases_[size_] = table_.bias_of<T>(id) + shift;
     rows_[size_++] = row;
   }
 
@@ -108,15 +117,21 @@ class RowList {
   }
 
   // values[j] = x . row j + bias j
-  void score(const A* x) {
-    dot_rows(x, rows_.data(), size_, table_.features, values());
+  void score(const A* x) { dot(x, 0, size_), add_biases(); }
+  void dot(const A* x, int64_t begin, int64_t end) {
+    dot_rows(x, rows_.data() + begin, end - begin, table_.features, values() + begin);
+  }
+  void add_biases() {
     simd::for_each_vector<A>(size_, [&](int64_t j, int lanes) SIMD_LAMBDA {
       simd::store(values() + j, simd::load(values() + j, lanes) + simd::load(biases_.data() + j, lanes));
     });
   }
 
   // out = sum_j values[j] * row j
-  void combine(A* out) const { combine_rows(rows_.data(), values_.data(), size_, table_.features, out); }
+  void combine(A* out) const { combine(out, 0, size_); }
+  void combine(A* out, int64_t begin, int64_t end) const {
+    combine_rows(rows_.data() + begin, values_.data() + begin, end - begin, table_.features, out);
+  }
 
  private:
   bool is_strided() const { return table_.column_stride != 1; }

@@ -1,6 +1,4 @@
-#include "cpu/rows.h"
-
-#include <span>
+#include "cpu/loss_block.h"
 
 #include "common/sampled_loss.h"
 
@@ -11,10 +9,10 @@ namespace {
 // A dropped negative comes as -inf, which adds nothing to either loss.
 
 template <class A>
-A logistic_losses(std::span<A> logits, A sign) {
+A negatives_loss(std::span<A> logits) {
   simd::Vec<A> loss{};
   simd::for_each_vector<A>(logits.size(), [&](int64_t j, int lanes) SIMD_LAMBDA {
-    const auto term = logistic_loss(simd::load(&logits[j], lanes), simd::broadcast(sign));
+    const auto term = logistic_loss(simd::load(&logits[j], lanes), simd::broadcast(A(1)));
     loss += simd::keep_first(term.value, lanes);
     simd::store(&logits[j], term.slope, lanes);
   });
@@ -73,48 +71,47 @@ template <class T>
 void sampled_examples(Table table, SampledBatch batch, const Acc<T>* input, SharedNegatives shared,
                       LossOutputs out, int64_t begin, int64_t end) {
   using A = Acc<T>;
-  RowList<T> list(table, out.width);
-  std::vector<A> corrections(out.width);
-  for (int64_t n = begin; n < end; ++n) {
-    const bool is_ignored = batch.is_ignored(n);
-    if (n + 1 < end && batch.targets) list.prefetch(batch.target_ids[(n + 1) * batch.targets]);
-    for (int64_t k = 0; n + 1 < end && !batch.is_shared && k < batch.negatives; ++k) {
-      list.prefetch(batch.negative_ids[(n + 1) * batch.negatives + k]);
+  LossBlock<T> block(table, input, out);
+  const int block_size = block.examples_for(table, out.width);
+  for (int64_t first = begin; first < end; first += block_size) {
+    const int64_t last = std::min(first + block_size, end), ahead = std::min(last + block_size, end);
+    for (int64_t at = last * batch.targets; at < ahead * batch.targets; ++at)
+      block.list.prefetch(batch.target_ids[at]);
+    for (int64_t at = last * batch.negatives; !batch.is_shared && at < ahead * batch.negatives; ++at) {
+      block.list.prefetch(batch.negative_ids[at]);
     }
-    int64_t* const rows = out.rows + n * out.width;
-    int64_t targets = 0;
-    list.clear();
-    for (int64_t j = 0; j < out.width && !is_ignored; ++j) {
-      const int64_t id = batch.own_row(n, j, table.rows);
-      if (id < 0) continue;
-      rows[list.size()] = id, corrections[list.size()] = batch.own_correction<A>(n, j);
-      list.push(id), targets += j < batch.targets;
-    }
-    list.score(input + n * table.features);
-    simd::for_each_vector<A>(list.size(), [&](int64_t j, int lanes) SIMD_LAMBDA {
-      simd::store(list.values() + j, simd::load(list.values() + j) - simd::load(&corrections[j], lanes));
-    });
 
-    const std::span<A> positives(list.values(), targets);
-    std::span<A> negatives(list.values() + targets, list.size() - targets);
-    if (batch.is_shared) {
-      negatives = {static_cast<A*>(shared.logits) + n * batch.negatives, size_t(batch.negatives)};
-      correct_shared_logits(batch, n, static_cast<const A*>(shared.shifts), negatives);
+    int64_t targets[block.kMostExamples] = {};  // 0 for an ignored example
+    block.start(first, (last - first) * out.width);
+    for (int64_t n = first; n < last; ++n) {
+      const auto push = [&](int64_t j, A sign) SIMD_LAMBDA {
+        const int64_t id = batch.own_row(n, j, table.rows);
+        if (id >= 0) block.push(id, sign, batch.own_correction<A>(n, j));
+        return id >= 0;
+      };
+      for (int64_t j = 0; j < batch.targets; ++j) targets[n - first] += push(j, -1);
+      for (int64_t j = batch.targets; j < out.width && targets[n - first]; ++j) push(j, 1);
+      block.end_example();
     }
-    A loss = 0;
-    if (is_ignored) {
-      std::fill(negatives.begin(), negatives.end(), A(0));
-    } else {
-      loss = batch.is_softmax ? softmax_loss(positives, negatives)
-                              : logistic_losses(positives, A(-1)) + logistic_losses(negatives, A(1));
-    }
-    static_cast<A*>(out.losses)[n] = loss;
-    static_cast<A*>(out.shares)[n] = !is_ignored;
-    if (out.direction) list.combine(static_cast<A*>(out.direction) + n * table.features);
+    block.score();
+    if (!batch.is_softmax) block.apply_logistic();
 
-    A* const slopes = static_cast<A*>(out.slopes) + n * out.width;
-    std::fill(std::copy_n(list.values(), list.size(), slopes), slopes + out.width, A(0));
-    std::fill(rows + list.size(), rows + out.width, -1);
+    A losses[block.kMostExamples] = {};
+    for (int i = 0; i < last - first; ++i) {
+      std::span<A> negatives = block.values(i).subspan(targets[i]);
+      if (batch.is_shared) {
+        negatives = {static_cast<A*>(shared.logits) + (first + i) * batch.negatives, size_t(batch.negatives)};
+        correct_shared_logits(batch, first + i, static_cast<const A*>(shared.shifts), negatives);
+      }
+      if (!targets[i]) {
+        std::fill(negatives.begin(), negatives.end(), A(0));
+      } else if (batch.is_softmax) {
+        losses[i] = softmax_loss(block.values(i).first(targets[i]), negatives);
+      } else {
+        losses[i] = block.logistic_sum(i) + (batch.is_shared ? negatives_loss(negatives) : 0);
+      }
+    }
+    for (int i = 0; i < last - first; ++i) block.record(i, losses[i], targets[i]);
   }
 }
 
@@ -127,7 +124,7 @@ void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
   }
   dispatch(table.dtype, [&]<class T> {
     using A = Acc<T>;
-    parallel_for(batch.negatives, row_grain(table, 2), [&](int64_t begin, int64_t end) {
+    parallel_for(batch.negatives, 2 * row_grain(table, 1), [&](int64_t begin, int64_t end) {
       RowList<T> list(table, 1);
       list.values()[0] = 1;
       for (int64_t k = begin; k < end; ++k) {
@@ -147,7 +144,7 @@ void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
 
 void sampled_loss(Table table, SampledBatch batch, const void* input, SharedNegatives shared,
                   LossOutputs out) {
-  const int64_t cost = (table.features + 32) * out.width + (batch.is_shared ? 8 * batch.negatives + 512 : 0);
+  const int64_t cost = (table.features + 32) * out.width + (batch.is_shared ? batch.negatives + 512 : 0);
   dispatch(table.dtype, [&]<class T> {
     parallel_for(batch.examples, grain_for(cost), [&](int64_t begin, int64_t end) {
       sampled_examples<T>(table, batch, static_cast<const Acc<T>*>(input), shared, out, begin, end);

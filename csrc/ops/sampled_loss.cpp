@@ -18,8 +18,12 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, bool acc
     const auto view = [](const Tensor& t) {
       return gemm::Matrix<A>{read_pointer<A>(t), t.stride(0), t.stride(1)};
     };
-    gemm::parallel_multiply<A>(out.size(0), out.size(1), a.size(1), view(a), view(b), write_pointer<A>(out),
-                               out.size(1), accumulate);
+    // A small product's operands were just written by this thread, and would cost more to move than to
+    // multiply.
+    const bool is_small = double(out.numel()) * a.size(1) < (1 << 22);
+    (is_small ? gemm::multiply<A> : gemm::parallel_multiply<A>)(out.size(0), out.size(1), a.size(1), view(a),
+                                                                view(b), write_pointer<A>(out), out.size(1),
+                                                                accumulate);
   });
 #endif
 }
@@ -100,9 +104,9 @@ std::tuple<Tensor, Tensor, Tensor> sampled_backward_op(const Tensor& grad, const
     const Tensor noise =
         checked_contiguous("shared_slopes", shared_slopes, x.scalar_type(), {x.size(0), count}, x);
     whole_weight = allocate({count, terms.features}, x.scalar_type(), x);
-    whole_bias = allocate({count}, x.scalar_type(), x);
+    whole_bias = allocate({1, count}, x.scalar_type(), x);
     if (needs_weight) multiply_into(whole_weight, noise.t(), step.scaled(x), false);
-    whole_bias.addmv_(noise.t(), step.scales, 0);
+    multiply_into(whole_bias, step.scales.unsqueeze(0), noise, false);
     terms.whole_count = count, terms.whole_ids = read_pointer<int64_t>(ids);
     terms.whole_weight = read_pointer(whole_weight), terms.whole_bias = read_pointer(whole_bias);
   }
