@@ -6,7 +6,6 @@ import io
 import pickle
 
 import pytest
-import safetensors.torch
 import torch
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -399,7 +398,8 @@ class ModuleContract:
             torch.save(module.state_dict(), file := io.BytesIO())
             state = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
         else:
-            state = safetensors.torch.load(safetensors.torch.save(module.state_dict()))
+            safetensors = pytest.importorskip("safetensors.torch")
+            state = safetensors.load(safetensors.save(module.state_dict()))
         other.load_state_dict(state)
         assert_identical(self.answers(other, device), self.answers(module, device))
 

@@ -3,7 +3,6 @@ import math
 import numpy as np
 import pytest
 import torch
-from scipy import stats
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -47,7 +46,10 @@ def assert_drawn_from(ids, weights):
     )
     assert not observed[weights == 0].any()
     expected = weights / weights.sum() * ids.numel()
-    assert stats.chisquare(observed[weights > 0], expected[weights > 0]).pvalue > 1e-4
+    chi_square = ((observed - expected)[weights > 0] ** 2 / expected[weights > 0]).sum()
+    assert (
+        torch.special.gammaincc(*torch.tensor([(weights > 0).sum() - 1, chi_square]) / 2) > 1e-4
+    )  # the p-value
 
 
 @pytest.mark.parametrize("name", SAMPLERS)

@@ -1,5 +1,8 @@
 """PyTorch operators for models with very many classes."""
 
+import importlib
+from types import ModuleType
+
 from . import optim, paddle
 from .bucketize import *  # noqa: F403
 from .heads import NCE, HierarchicalSigmoid, NegativeSampling, SampledSoftmax
@@ -9,6 +12,13 @@ from .rnn import *  # noqa: F403
 from .sampling import Candidates, InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
 from .trees import Tree
 from .whole_table import topk_logits
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "distributed":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".distributed", __name__)  # On demand, since DTensor is slow to import.
+
 
 __version__ = "0.1.0"
 

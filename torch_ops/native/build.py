@@ -1,7 +1,7 @@
 """Turns a recipe into a loaded library, through a cache that any number of processes may share.
 
 A build holds an OS lock, which dies with its process, works in a private folder, and renames the finished
-library into place. So a library that exists is whole, and loading one takes no lock and no compiler.
+library into place. Loading a finished library takes no lock and no compiler.
 """
 
 import contextlib
@@ -42,13 +42,21 @@ def load(recipe: Recipe) -> None:
 def build(recipe: Recipe) -> Path:
     library = cache_folder() / f"{recipe.key()}.so"
     try:
-        if not library.exists():
+        if not _is_whole(library):
             _build_under_lock(recipe, library)
     except OSError as error:
         raise BuildError(
             f"the build cache cannot be written ({error}). Set TORCH_EXTENSIONS_DIR to a writable folder."
         ) from error
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a library that was cut short, as by a failed copy of the cache, would end the process."""
+    try:
+        return library.with_suffix(".size").read_text() == str(library.stat().st_size)
+    except (OSError, UnicodeDecodeError):
+        return False
 
 
 def _build_under_lock(recipe: Recipe, library: Path) -> None:
@@ -64,7 +72,7 @@ def _build_under_lock(recipe: Recipe, library: Path) -> None:
             "End it, or set TORCH_EXTENSIONS_DIR."
         ) from error
     with lock:
-        if library.exists():
+        if _is_whole(library):
             return
         prefix = f"{library.stem}.build-"
         for abandoned in library.parent.glob(f"{prefix}*"):
@@ -78,6 +86,7 @@ def _build_under_lock(recipe: Recipe, library: Path) -> None:
             _run_ninja(folder)
             with open(folder / "library.so", "rb") as built:
                 os.fsync(built.fileno())
+                library.with_suffix(".size").write_text(str(os.fstat(built.fileno()).st_size))
             os.replace(folder / "library.so", library)
 
 

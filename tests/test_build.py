@@ -1,0 +1,191 @@
+"""The loader, in real processes. Most tests build one tiny source file, so that each takes about a second."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import torch_ops
+from torch_ops.native import backends, build, recipes
+
+ROOT = Path(__file__).parent.parent
+
+TRAIN = """
+import torch, torch_ops
+head = torch_ops.HierarchicalSigmoid(1, 4)
+for _ in range(2):
+    loss = head(torch.zeros(1, 1), torch.tensor([3]))
+    loss.backward()
+print(torch_ops.backend(), round(loss.item(), 4), head.bias.grad.tolist())
+"""
+RESULT = "1.3863 [-1.0, 0.0, -1.0]"
+
+LOAD_TINY = """
+import os, pathlib, torch, torch_ops
+from torch_ops.native import backends, recipes
+torch.__version__ = os.environ.get("PRETEND_VERSION", torch.__version__)
+backends.RECIPES["cpu"] = lambda: recipes.cpu_recipe()._replace(root=pathlib.Path(os.environ["SOURCES"]))
+print(torch_ops.backend())
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts Python with an empty cache, whose path is awkward, and with nothing of ninja's on PATH."""
+    sources = tmp_path / "my $ources: ü"
+    (sources / "cpu").mkdir(parents=True)
+    (sources / "cpu" / "tiny.cpp").write_text("int tiny() { return 1; }\n")
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("as", "ld", "sh", "sleep", "touch"):
+        (tools / name).symlink_to(shutil.which(name))
+
+    def start(script, **settings):
+        environment = {key: value for key, value in os.environ.items() if key != "TORCH_OPS_BACKEND"}
+        environment |= dict(
+            TORCH_EXTENSIONS_DIR=str(tmp_path / "a cache"), SOURCES=str(sources), PATH=str(tools)
+        )
+        environment |= {"CXX": os.path.realpath(shutil.which("c++"))} | settings
+        command = [sys.executable, *(script if isinstance(script, list) else ["-c", script])]
+        pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        return subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes)
+
+    start.cache, start.sources = tmp_path / "a cache" / "torch_ops", sources
+    return start
+
+
+def finish(process, status=0):
+    output, errors = process.communicate(timeout=600)
+    assert process.returncode == status, errors
+    return output.strip(), errors
+
+
+def test_importing_compiles_nothing_and_stays_light(start):
+    heavy = "{'torch._dynamo', 'torch.distributed.tensor', 'torch.utils.cpp_extension', 'sympy', 'ninja'}"
+    assert finish(start(f"import sys, torch_ops; print(*{heavy} & set(sys.modules))")) == ("", "")
+    assert not start.cache.exists()
+
+
+def test_many_first_calls_make_one_build(start):
+    results = [finish(process) for process in [start(LOAD_TINY) for _ in range(8)]]
+    assert [output for output, _ in results] == ["cpu"] * 8
+    assert (
+        "".join(errors for _, errors in results)
+        == f"torch_ops: building the cpu kernels, once, in {start.cache}\n"
+    )
+
+
+def test_a_killed_build_does_not_block_the_next(start, tmp_path):
+    stuck = start(LOAD_TINY, CXX=f"sh -c 'touch {tmp_path}/started; sleep 20'")
+    while not (tmp_path / "started").exists():
+        assert stuck.poll() is None
+        time.sleep(0.05)
+    os.killpg(stuck.pid, signal.SIGKILL)
+    finish(stuck, -signal.SIGKILL)
+    assert list(start.cache.glob("*.build-*"))
+    assert finish(start(LOAD_TINY))[0] == "cpu"
+    assert not list(start.cache.glob("*.build-*"))
+
+
+def test_two_pytorch_versions_share_a_cache_and_need_no_compiler_after(start):
+    built = [bool(finish(start(LOAD_TINY, PRETEND_VERSION=version))[1]) for version in ("2.11.0", "2.14.0")]
+    again = [
+        finish(start(LOAD_TINY, PRETEND_VERSION=version, CXX="none")) for version in ("2.11.0", "2.14.0")
+    ]
+    assert built == [True, True] and again == [("cpu", "")] * 2
+    assert len(list(start.cache.glob("*.so"))) == 2
+
+
+@pytest.mark.parametrize("size", [0, 5000])
+def test_a_library_that_was_cut_short_is_built_again(start, size):
+    finish(start(LOAD_TINY))
+    os.truncate(next(start.cache.glob("*.so")), size)
+    assert finish(start(LOAD_TINY))[0] == "cpu"
+
+
+def test_the_key_follows_sources_flags_and_gpu(start):
+    recipe = recipes.cpu_recipe()._replace(root=start.sources)
+    keys = [
+        recipe.key(),
+        recipe._replace(flags=()).key(),
+        *(recipes.cuda_recipe((sm,)).key() for sm in (80, 90)),
+    ]
+    (start.sources / "cpu" / "tiny.cpp").write_text("")
+    assert len({*keys, recipe.key()}) == 5
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        (dict(CXX="no-such-compiler"), "set CXX"),
+        (dict(CXX="sh -c 'exit 1'"), "Set CXX"),
+        (dict(TORCH_EXTENSIONS_DIR=f"{__file__}/cache"), "Set TORCH_EXTENSIONS_DIR"),
+    ],
+)
+def test_a_failed_build_warns_once_and_runs_on_aten(start, settings, remedy):
+    output, errors = finish(start(["-W", "always::RuntimeWarning", "-c", TRAIN], **settings))
+    assert output == f"aten {RESULT}"
+    assert errors.count("RuntimeWarning:") == 1 and remedy in errors
+
+
+def test_a_failed_build_is_an_error_when_native_is_asked_for(start):
+    assert "BuildError" in finish(start(TRAIN, CXX="none", TORCH_OPS_BACKEND="native"), 1)[1]
+    assert "FAILED" in finish(start(["-m", "torch_ops"], CXX="none"), 1)[0]
+
+
+def test_aten_by_choice_is_silent_and_builds_nothing(start):
+    assert finish(start(TRAIN, TORCH_OPS_BACKEND="aten")) == (f"aten {RESULT}", "")
+    assert not start.cache.exists()
+
+
+def test_a_compiler_that_hangs_is_given_up(start, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "sh -c 'sleep 60'")
+    monkeypatch.setattr(build, "TIMEOUT_SECONDS", 0.3)
+    with pytest.raises(recipes.BuildError, match="took over"):
+        build.build(recipes.cpu_recipe()._replace(root=start.sources))
+
+
+def test_use_backend_nests_and_checks_its_name():
+    before = backends.mode
+    with torch_ops.use_backend("aten"):
+        with torch_ops.use_backend("native"):
+            assert torch_ops.backend(torch.device("cpu")) == "cpu"
+        assert torch_ops.backend() == "aten"
+        with pytest.raises(ValueError, match="'fast'"), torch_ops.use_backend("fast"):
+            pass
+    assert backends.mode == before
+
+
+def test_an_exported_program_loads_the_kernels_by_itself(tmp_path):
+    head, example = torch_ops.HierarchicalSigmoid(3, 9), (torch.ones(2, 3), torch.arange(2))
+    with torch_ops.use_backend("native"):
+        torch.export.save(torch.export.export(head, example).run_decompositions(), tmp_path / "head.pt2")
+    call = f"torch.export.load(r'{tmp_path}/head.pt2').module()(torch.ones(2, 3), torch.arange(2))"
+    command = [sys.executable, "-c", f"import torch, torch_ops; print({call}.item())"]
+    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"TORCH_OPS_BACKEND": "native"})
+    assert float(output) == pytest.approx(head(*example).item())
+
+
+def test_a_wheel_made_from_the_sdist_trains_outside_the_checkout(tmp_path):
+    pytest.importorskip("build")
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(
+        ROOT, project, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "dist", "tests")
+    )
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation"], cwd=project, check=True, capture_output=True
+    )
+    (wheel,) = project.glob("dist/*-none-any.whl")
+    shutil.unpack_archive(wheel, site, "zip")
+    script = (
+        f"{TRAIN}\nprint(torch_ops.native.recipes.CSRC, torch_ops.native.recipes.cuda_recipe((90,)).key())"
+    )
+    environment = os.environ | {"PYTHONPATH": str(site), "TORCH_OPS_BACKEND": "native"}
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
+    assert output == f"cpu {RESULT}\n{site / 'torch_ops' / 'csrc'} {recipes.cuda_recipe((90,)).key()}\n"
