@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..checks import FLOATS, accumulator_dtype, check_integer, check_tensor
 from ..native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward
 from ..rows import gather_rows, row_logits, table_gradient
+from ..table_module import TableModule, matching_parts
 from .module import BatchBucketize, Device
 from .search import check_feature, find_buckets
 
@@ -153,7 +154,7 @@ _bucket_embedding: Operator = Operator(
 )
 
 
-class BucketEmbedding(nn.Module):
+class BucketEmbedding(TableModule):
     """A learnt vector for each bucket of each column: `(*, C)` features to `(*, F, embedding_dim)`.
 
     NaN has a row of its own in each column, which starts at zero. The other rows start from a normal of
@@ -177,7 +178,7 @@ class BucketEmbedding(nn.Module):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(sparse)
         if not isinstance(bucketize, BatchBucketize):
             raise TypeError(f"bucketize must be a BatchBucketize, got {type(bucketize).__name__}")
         check_integer("embedding_dim", embedding_dim, 1)
@@ -188,7 +189,7 @@ class BucketEmbedding(nn.Module):
                 raise ValueError(
                     f"interpolate needs two distinct finite boundaries, but list {position} has fewer"
                 )
-        self.embedding_dim, self.interpolate, self.sparse = embedding_dim, bool(interpolate), bool(sparse)
+        self.embedding_dim, self.interpolate = embedding_dim, bool(interpolate)
         here = bucketize.indices.device
         rows = _table_rows(*self._lists(bucketize._buffers), self.interpolate)
         self.weight = nn.Parameter(
@@ -214,7 +215,10 @@ class BucketEmbedding(nn.Module):
     def reset_parameters(self) -> None:
         self.weight.normal_(std=0.02)
         # The lengths are arbitrary between `to_empty` and loading.
-        self.weight.index_fill_(0, (self.offsets[1:] - 1).clamp(0, len(self.weight) - 1), 0)
+        nan_rows = (self.offsets[1:] - 1).clamp(0, len(self.weight) - 1)
+        is_nan_row = nan_rows.new_zeros(len(self.weight), dtype=torch.bool).index_fill_(0, nan_rows, True)
+        weight, is_nan_row = matching_parts(self.weight, is_nan_row)
+        weight.masked_fill_(is_nan_row[:, None], 0)
 
     def forward(self, feature: Tensor) -> Tensor:
         state, weight = self.bucketize._buffers, self.weight

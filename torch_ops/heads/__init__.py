@@ -1,6 +1,6 @@
 """Output layers that replace `nn.Linear` plus `cross_entropy`."""
 
 from .hierarchical import HierarchicalSigmoid
-from .sampled import NCE, NegativeSampling, SampledSoftmax
+from .objectives import NCE, NegativeSampling, SampledSoftmax
 
 __all__ = ["NCE", "HierarchicalSigmoid", "NegativeSampling", "SampledSoftmax"]

@@ -9,12 +9,13 @@ from ..checks import FLOATS, check_integer
 from ..losses.conventions import as_rows, check_table, reduction_code
 from ..randomness import draw_seed
 from ..structure import Structure
+from ..table_module import TableModule
 from ..whole_table import checked_exclude
 
 StructureT = TypeVar("StructureT", bound=Structure)
 
 
-class Head(nn.Module):
+class Head(TableModule):
     """The interface that all output heads share. `input` is (*, in_features) throughout.
 
     A subclass gives `loss`, `nll`, and the three methods on (N, D) rows at the end of this class.
@@ -35,13 +36,13 @@ class Head(nn.Module):
         device: torch.device | str | None,
         dtype: torch.dtype | None,
     ) -> None:
-        super().__init__()
+        super().__init__(sparse)
         check_integer("in_features", in_features, 1)
         reduction_code(reduction, ignore_index)
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype must be {' or '.join(map(str, FLOATS))}, got {dtype}")
         self.in_features, self.num_classes = int(in_features), int(num_classes)
-        self.sparse, self.ignore_index, self.reduction = bool(sparse), int(ignore_index), reduction
+        self.ignore_index, self.reduction = int(ignore_index), reduction
         self.weight = nn.Parameter(torch.empty(rows, in_features, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.empty(rows, device=device, dtype=dtype)) if bias else None
@@ -52,9 +53,22 @@ class Head(nn.Module):
         structure = copy.deepcopy(structure)
         return structure if self.weight.is_meta else structure.to(self.weight.device)
 
-    def fill_weight(self, rows: Tensor) -> None:
+    def reset_parameters(self) -> None:
+        self.fill_weight(self._held_table()[0])
+        self.reset_bias()
+
+    def fill_weight(self, rows: Tensor, generator: torch.Generator | None = None) -> None:
         """Starts rows as `nn.Linear` does."""
-        nn.init.uniform_(rows, -1 / math.sqrt(self.in_features), 1 / math.sqrt(self.in_features))
+        bound = 1 / math.sqrt(self.in_features)
+        nn.init.uniform_(rows, -bound, bound, generator)
+
+    def reset_bias(self) -> None:
+        if (bias := self._held_table()[1]) is not None:
+            nn.init.zeros_(bias)
+
+    def _held_table(self) -> tuple[Tensor, Tensor | None]:
+        """The rows of `weight` and `bias` that this process holds: all, unless the head is sharded."""
+        return self.weight, self.bias
 
     def forward(
         self, input: Tensor, target: Tensor | None = None, sample_weight: Tensor | None = None

@@ -1,6 +1,8 @@
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..checks import accumulator_dtype, check_integer
 from ..ids import checked_ids
@@ -45,11 +47,6 @@ class HierarchicalSigmoid(Head):
         self.tree = self.own_copy(Tree.complete(num_classes) if tree is None else tree)
         self.reset_parameters()
 
-    def reset_parameters(self) -> None:
-        self.fill_weight(self.weight)
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
-
     def loss(
         self, input: Tensor, target: Tensor, sample_weight: Tensor | None, reduction: str | None = None
     ) -> Tensor:
@@ -86,6 +83,11 @@ def _tree_log_prob(input: Tensor, weight: Tensor, bias: Tensor | None, parent_ed
     logits = weight.to(dtype) @ input.to(dtype).T  # Examples go last, so the walk moves whole rows.
     if bias is not None:
         logits = logits + bias.reshape(-1, 1)
+    return leaf_log_probs(logits, parent_edges)
+
+
+def leaf_log_probs(logits: Tensor, parent_edges: Tensor) -> Tensor:
+    """(N, V) from the logits of all inner nodes, (V - 1, N)."""
     edge_log_probs = F.logsigmoid(torch.stack([-logits, logits], 1).flatten(0, 1))
     return sums_from_root(edge_log_probs, parent_edges).T.contiguous()
 
@@ -116,18 +118,31 @@ def _aten_tree_topk(
 def _aten_tree_sample(
     input: Tensor, weight: Tensor, bias: Tensor | None, edge_vertices: Tensor, seed: Tensor, draws: int
 ) -> Tensor:
-    nodes = len(weight)
-    positions = torch.arange(len(input) * draws, device=input.device).view(len(input), draws)
+    def logits_at(node: Tensor, is_inner: Tensor) -> Tensor | None:
+        return aten_row_logits(input, node, weight, bias, False, False) if _any(is_inner) else None
+
+    return random_descent(logits_at, edge_vertices, seed, len(input), draws)
+
+
+def random_descent(
+    logits_at: Callable[[Tensor, Tensor], Tensor | None],
+    edge_vertices: Tensor,
+    seed: Tensor,
+    examples: int,
+    draws: int,
+) -> Tensor:
+    """(N, draws) classes. `logits_at(nodes, is_inner)` gives None once no walk is at an inner node."""
+    nodes = len(edge_vertices) // 2
+    positions = torch.arange(examples * draws, device=seed.device).view(examples, draws)
     vertex = edge_vertices[-1].expand(positions.shape)
     for step in range(nodes + 1):
         if _any((vertex < 0) | (vertex > 2 * nodes)):
             break
         is_inner = vertex < nodes
-        if not _any(is_inner):
-            return (vertex - nodes).contiguous()
         node = torch.where(is_inner, vertex, 0)
-        chance = aten_row_logits(input, node, weight, bias, False, False).double().sigmoid()
-        bit = random_uniform(seed, positions + step * positions.numel()) < chance
+        if (logits := logits_at(node, is_inner)) is None:
+            return (vertex - nodes).contiguous()
+        bit = random_uniform(seed, positions + step * positions.numel()) < logits.double().sigmoid()
         vertex = torch.where(is_inner, edge_vertices[2 * node + bit], vertex)
     raise damaged_tree()
 

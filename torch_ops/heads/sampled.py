@@ -1,5 +1,4 @@
 import math
-import numbers
 from typing import Any, TypeVar
 
 import torch
@@ -9,16 +8,18 @@ from torch import Tensor, nn
 from ..checks import accumulator_dtype, check_integer
 from ..ids import checked_ids
 from ..losses import conventions
-from ..losses.conventions import as_rows, check_table, check_target, softplus
+from ..losses.conventions import as_rows, check_table, check_target
 from ..losses.sampled import sampled_loss
-from ..native import is_traced, is_transformed, without_autocast
+from ..native import is_traced, is_transformed
 from ..randomness import random_uniform
 from ..rows import lookup_rows, row_logits
-from ..sampling import Candidates, InBatchSampler, Sampler, UniformSampler
+from ..sampling import Candidates, Sampler, UniformSampler
 from ..sampling.candidates import used_ids
 from ..sampling.samplers import FormulaSampler
-from ..whole_table import block_size, log_sum_of_others, scan_logits
+from ..table_module import matching_parts
+from ..whole_table import log_sum_of_others, scan_logits
 from .head import Head
+from .softmax import all_logits, exact_nll, quantile_classes
 
 HeadT = TypeVar("HeadT", bound="SampledHead")
 
@@ -36,6 +37,7 @@ class SampledHead(Head):
     is_softmax = False
     temperature: float | None = None
     normalize = False
+    is_sharded = False
 
     def __init__(
         self,
@@ -91,19 +93,13 @@ class SampledHead(Head):
             raise ValueError(f"these options would change the layer's distribution: {', '.join(options)}")
         return head
 
-    def reset_parameters(self) -> None:
-        self.fill_weight(self.weight)
-        if self.bias is not None and not self.bias.is_meta:
-            start = self.starting_bias(self._classes())
-            if hasattr(self.bias, "device_mesh"):  # FSDP2 resets parameters after it has sharded them.
-                from torch.distributed.tensor import distribute_tensor
-
-                sharded: Any = self.bias
-                start = distribute_tensor(start, sharded.device_mesh, sharded.placements, src_data_rank=None)
+    def reset_bias(self) -> None:
+        if (bias := self._held_table()[1]) is not None and not bias.is_meta:
             with torch.no_grad():
-                self.bias.copy_(start)
+                bias, start = matching_parts(bias, self.starting_bias(self._held_classes()))
+                bias.copy_(start)
 
-    def _classes(self) -> Tensor:
+    def _held_classes(self) -> Tensor:
         return torch.arange(self.num_classes, device=self.weight.device)
 
     def floored_log_q(self, ids: Tensor) -> Tensor:
@@ -114,7 +110,7 @@ class SampledHead(Head):
         return self.floored_log_q(ids)
 
     def prior(self, ids: Tensor | None = None) -> Tensor | None:
-        """What is added to the trained logits of `ids`, or of all classes, to give the distribution."""
+        """What is added to the trained logits of `ids`, or of all held classes, to give the distribution."""
         return None
 
     def log_count_shift(self) -> float | None:
@@ -143,19 +139,32 @@ class SampledHead(Head):
                 else self.sampler
             )
         self._check_sampler(sampler, num_classes, self.num_negatives)
-        kept = min(num_classes, self.num_classes)
-        was_drawn = self.sampler.log_q(self._classes()[:kept]) > -torch.inf
-        weight = self.weight.new_empty(num_classes, self.in_features)
-        weight[:kept] = self.weight.detach()[:kept]
+        with torch.no_grad():
+            classes, old_weight, old_bias = self._rows_to_keep(num_classes)
+        kept = len(old_weight)
+        was_drawn = self.sampler.log_q(classes[:kept]) > -torch.inf
+        weight = old_weight.new_empty(len(classes), self.in_features)
+        weight[:kept] = old_weight.detach()
         self.fill_weight(weight[kept:])
         self.sampler, self.num_classes = self.own_copy(sampler), int(num_classes)
-        _replace_data(self.weight, weight)
-        if self.bias is not None:
-            bias = self.starting_bias(self._classes()).to(self.bias.dtype)
-            is_fresh = ~was_drawn & (self.sampler.log_q(self._classes()[:kept]) > -torch.inf)
-            bias[:kept] = torch.where(is_fresh, bias[:kept], self.bias.detach()[:kept])
-            _replace_data(self.bias, bias)
+        self._replace_data(self.weight, weight)
+        if self.bias is not None and old_bias is not None:
+            bias = self.starting_bias(classes).to(self.bias.dtype)
+            is_fresh = ~was_drawn & (self.sampler.log_q(classes[:kept]) > -torch.inf)
+            bias[:kept] = torch.where(is_fresh, bias[:kept], old_bias.detach())
+            self._replace_data(self.bias, bias)
         return self
+
+    def _rows_to_keep(self, num_classes: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The classes that this process holds after a resize, and the rows of those that exist already."""
+        classes = torch.arange(num_classes, device=self.weight.device)
+        return classes, self.weight[:num_classes], None if self.bias is None else self.bias[:num_classes]
+
+    def _replace_data(self, parameter: Tensor, data: Tensor) -> None:
+        parameter.grad = None
+        # A graph that is still alive remembers the old shape. Autograd lets go of it when the dtype changes.
+        parameter.data = data.new_empty(0, dtype=torch.complex64)
+        parameter.data = data
 
     def _query(self, input: Tensor) -> Tensor:
         if self.temperature is None:
@@ -165,11 +174,12 @@ class SampledHead(Head):
 
     def _exact_table(self) -> tuple[Tensor, Tensor | None]:
         """The weight and bias whose softmax, on `_query(input)`, is the model's distribution."""
-        dtype, prior = accumulator_dtype(self.weight.dtype), self.prior()
-        bias = None if self.bias is None else self.bias.to(dtype)
+        (weight, bias), prior = self._held_table(), self.prior()
+        dtype = accumulator_dtype(weight.dtype)
+        bias = None if bias is None else bias.to(dtype)
         if prior is not None:
             bias = prior.to(dtype) if bias is None else bias + prior
-        return _unit_rows(self.weight.to(dtype)) if self.normalize else self.weight, bias
+        return _unit_rows(weight.to(dtype)) if self.normalize else weight, bias
 
     def index_vectors(self) -> Tensor:
         """(V, D'), for a nearest-neighbour index. Inner products with `query_vectors` rank as `topk` does."""
@@ -203,12 +213,17 @@ class SampledHead(Head):
         candidates = self.draw(target)
         if self.temperature is not None:
             input = self._query(self._without_ignored(input, target))
-        if self.normalize:
+        if self.normalize or self.is_sharded:
             ids, target, candidates = self.renumbered(target, candidates)
-            weight = _unit_rows(lookup_rows(weight, ids, sparse))
-            bias, sparse, ignore_index = None if bias is None else lookup_rows(bias, ids, sparse), False, -1
+            weight, bias = self._rows(ids)
+            weight, sparse, ignore_index = _unit_rows(weight) if self.normalize else weight, False, -1
         options = self.multi_target, False, sample_weight, ignore_index, self.reduction, sparse
         return sampled_loss(self.is_softmax, input, target, weight, bias, candidates, *options)
+
+    def _rows(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias at the ids of `renumbered`, in the accumulator's dtype."""
+        bias = None if self.bias is None else lookup_rows(self.bias, ids, self.sparse)
+        return lookup_rows(self.weight, ids, self.sparse), bias
 
     def draw(self, target: Tensor) -> Candidates:
         """The candidates of one training step."""
@@ -223,7 +238,7 @@ class SampledHead(Head):
         return torch.where(is_counted.view(*input.shape[:-1], 1), input, 0)
 
     def renumbered(self, target: Tensor, candidates: Candidates) -> tuple[Tensor, Tensor, Candidates]:
-        """The ids that a step uses, among which may be -1, and its targets and candidates as positions in them.
+        """The ids that a step uses, among which is -1, and its targets and candidates as positions in them.
 
         Ignored targets become -1.
         """
@@ -236,40 +251,41 @@ class SampledHead(Head):
             self.ignore_index,
             self.num_classes,
         )
-        ids = torch.cat([targets.flatten(), used.flatten()])
-        if ids.is_cpu and not is_traced(ids) and not is_transformed():
+        # With a -1 among them, there is a row even if the batch is empty.
+        ids = torch.cat([targets.flatten(), used.flatten(), targets.new_full((1,), -1)])
+        if self.is_sharded or (ids.is_cpu and not is_traced(ids) and not is_transformed()):
             ids, positions = ids.unique(return_inverse=True)  # Less work, where its size costs no wait.
         else:
             positions = torch.arange(ids.shape[0], device=ids.device)
-        new_target, new_negatives = positions.split([target.numel(), negatives.numel()])
+        new_target, new_negatives, _ = positions.split([target.numel(), negatives.numel(), 1])
         new_target = torch.where(targets.view(target.shape) < 0, -1, new_target.view(target.shape))
-        return (
-            F.pad(ids, (0, 1), value=-1),
-            new_target,
-            candidates._replace(negatives=new_negatives.view(negatives.shape)),
-        )
+        return ids, new_target, candidates._replace(negatives=new_negatives.view(negatives.shape))
 
     def nll(self, input: Tensor, target: Tensor) -> Tensor:
         check_table(input, self.weight, self.bias)
         check_target(input, target, self.multi_target)
-        query = as_rows(self._query(self._without_ignored(input, target)))
+        query = as_rows(self._query(self._without_ignored(input, target))).to(accumulator_dtype(input.dtype))
         targets = F.pad(
             checked_ids(self._target_rows(target), self.num_classes, self.ignore_index, "target"),
             (0, 1),
             value=-1,
         )
-        weight, bias = self._exact_table()
-        logits = row_logits(query, targets, weight, None, True, False)
-        if bias is not None:
-            logits = logits + lookup_rows(bias, targets.flatten(), False).view(targets.shape)
         first, position = targets.max(1, keepdim=True)
-        others = log_sum_of_others(query, weight, bias, first[:, 0])
+        logits, others = self._logits_and_log_sum(query, targets, first[:, 0])
         return exact_nll(logits, targets >= 0, logits.gather(1, position)[:, 0], others).view(
             input.shape[:-1]
         )
 
+    def _logits_and_log_sum(self, query: Tensor, ids: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits of held rows `ids` (N, T), 0 for -1, and the log-sum-exp of all but `skipped` (N,)."""
+        weight, bias = self._exact_table()
+        logits = row_logits(query, ids, weight, None, True, False)
+        if bias is not None:
+            logits = logits + lookup_rows(bias, ids.flatten(), False).view(ids.shape)
+        return logits, log_sum_of_others(query, weight, bias, skipped)
+
     def _log_prob(self, input: Tensor) -> Tensor:
-        return _log_softmax(self._query(input), *self._exact_table())
+        return all_logits(self._query(input), *self._exact_table()).log_softmax(1)
 
     def _topk(self, input: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         logits, classes, log_sums = scan_logits(
@@ -279,14 +295,10 @@ class SampledHead(Head):
 
     def _sample(self, input: Tensor, draws: int, seed: Tensor) -> Tensor:
         positions = torch.arange(input.shape[0] * draws, device=input.device).view(input.shape[0], draws)
-        weight, bias = self._exact_table()
-        size, classes = max(block_size(input, self.num_classes), 16), []
-        for query, uniform in zip(
-            self._query(input).split(size), random_uniform(seed, positions).split(size)
-        ):
-            totals = _log_softmax(query, weight, bias).exp().cumsum(1, dtype=torch.float64)
-            classes.append(torch.searchsorted(totals, uniform * totals[:, -1:], right=True))
-        return torch.cat(classes).clamp(max=self.num_classes - 1)
+        return self._quantile_classes(self._query(input), random_uniform(seed, positions))
+
+    def _quantile_classes(self, query: Tensor, points: Tensor) -> Tensor:
+        return quantile_classes(query, *self._exact_table(), points)
 
     def extra_repr(self) -> str:
         text = f"{super().extra_repr()}, num_negatives={self.num_negatives}, shared={self.shared}"
@@ -298,100 +310,6 @@ class SampledHead(Head):
         )
 
 
-def exact_nll(logits: Tensor, is_target: Tensor, one_logit: Tensor, others: Tensor) -> Tensor:
-    """The mean over the targets' `logits` (N, T), given one of them and the log-sum-exp of all other classes."""
-    gaps = torch.where(is_target, one_logit[:, None] - logits, 0).sum(1) / is_target.sum(1).clamp(min=1)
-    return torch.where(is_target.any(1), softplus((others - one_logit).clamp(min=-1e30)) + gaps, 0)
-
-
 def _unit_rows(rows: Tensor) -> Tensor:
     # The floor goes inside the root, so that a zero row has finite derivatives of every order.
     return rows * rows.square().sum(-1, keepdim=True).clamp(min=1e-24).rsqrt()
-
-
-@without_autocast
-def _log_softmax(query: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dtype = accumulator_dtype(weight.dtype)
-    return F.linear(query.to(dtype), weight.to(dtype), bias).log_softmax(1)
-
-
-def _replace_data(parameter: Tensor, data: Tensor) -> None:
-    parameter.grad = None
-    # A graph that is still alive remembers the old shape. Autograd lets go of it when the dtype changes.
-    parameter.data = data.new_empty(0, dtype=torch.complex64)
-    parameter.data = data
-
-
-class NCE(SampledHead):
-    """Noise-contrastive estimation: see `nce_loss`, and `SampledHead` for the arguments."""
-
-    def log_count_shift(self) -> float:
-        # NCE needs logits that start out normalised. Without a bias, a fixed -log V does that.
-        return math.log(self.num_classes) if self.bias is None else 0.0
-
-
-class SampledSoftmax(SampledHead):
-    """Sampled softmax: see `sampled_softmax_loss`, and `SampledHead` for the other arguments.
-
-    With a `temperature` the logit is `input . weight / temperature + bias`. `normalize` makes that product
-    a cosine, and requires a temperature.
-    """
-
-    is_softmax = True
-
-    def __init__(
-        self,
-        in_features: int,
-        num_classes: int,
-        *,
-        temperature: float | None = None,
-        normalize: bool = False,
-        **options: Any,
-    ) -> None:
-        if temperature is not None and not isinstance(temperature, numbers.Real):
-            raise TypeError(f"temperature must be a number, got {type(temperature).__name__}")
-        if temperature is not None and not 0 < temperature < math.inf:
-            raise ValueError(f"temperature must be positive and finite, got {temperature}")
-        if normalize and temperature is None:
-            raise ValueError(
-                "normalize=True needs a temperature, such as 0.05, since cosines lie in [-1, 1]; got None"
-            )
-        super().__init__(in_features, num_classes, **options)
-        self.temperature, self.normalize = None if temperature is None else float(temperature), normalize
-
-
-class NegativeSampling(SampledHead):
-    """Word2vec's loss: see `negative_sampling_loss`, and `SampledHead` for the arguments.
-
-    Its logits learn `log p - log q` up to a constant, so `log_prob` adds the sampler's `log q` back.
-    """
-
-    def __init__(
-        self,
-        in_features: int,
-        num_classes: int,
-        *,
-        num_negatives: int = 5,
-        shared: bool = False,
-        **options: Any,
-    ) -> None:
-        super().__init__(in_features, num_classes, num_negatives=num_negatives, shared=shared, **options)
-
-    def _check_sampler(self, sampler: Sampler, num_classes: int, num_negatives: int) -> None:
-        super()._check_sampler(sampler, num_classes, num_negatives)
-        if isinstance(sampler, InBatchSampler) and sampler.extra is not None:
-            raise ValueError(
-                "sampler must have one fixed distribution for NegativeSampling, got an InBatchSampler with extra, "
-                "whose mix depends on the batch size. Use NCE or SampledSoftmax."
-            )
-
-    def starting_bias(self, ids: Tensor) -> Tensor:
-        # Where the logit settles when p = q. For in-batch negatives, a usual batch size stands in for K.
-        negatives = 256 if isinstance(self.sampler, InBatchSampler) else self.num_negatives
-        return torch.full(ids.shape, -math.log(negatives), device=ids.device)
-
-    def prior(self, ids: Tensor | None = None) -> Tensor:
-        return self.floored_log_q(self._classes() if ids is None else ids)
-
-    def log_count_shift(self) -> None:
-        return None

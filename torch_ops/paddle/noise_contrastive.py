@@ -13,6 +13,7 @@ from ..rows import row_logits
 from ..sampling import LogUniformSampler, UniformSampler, UnigramSampler
 from ..sampling.draws import draw_classes
 from ..structure import Counts, as_array
+from ..table_module import TableModule
 
 SAMPLERS = ("uniform", "log_uniform", "custom_dist")
 REALS = (torch.float32, torch.float64)
@@ -51,7 +52,7 @@ def nce(
     return _cost(input, label, weight, bias, sample_weight, noise, negatives, is_sparse)
 
 
-class NCE(nn.Module):
+class NCE(TableModule):
     """Paddle's NCE layer. Calling it with `(input, label, sample_weight)` gives `nce`'s cost over K + 1.
 
     A seed other than 0 starts one stream of draws, so that every step gets new negatives.
@@ -72,7 +73,7 @@ class NCE(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(is_sparse)
         for name, value in (
             ("num_total_classes", num_total_classes),
             ("dim", dim),
@@ -80,7 +81,7 @@ class NCE(nn.Module):
         ):
             check_integer(name, value, 1)
         check_integer("seed", seed)
-        self.num_neg_samples, self.seed, self.sparse = num_neg_samples, seed, is_sparse
+        self.num_neg_samples, self.seed = num_neg_samples, seed
         self.weight = nn.Parameter(torch.empty(num_total_classes, dim, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(num_total_classes, 1, device=device, dtype=dtype))
         self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
