@@ -2,11 +2,12 @@ import copy
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.func import functional_call
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 from tests.contract import (
@@ -147,7 +148,9 @@ def test_wide_layers_follow_the_equations(device, steps, count, size, reset_afte
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-@pytest.mark.parametrize(("steps", "count", "size"), [(9, 301, 33), (1, 500, 70), (5, 7, 330), (2, 40, 260)])
+@pytest.mark.parametrize(
+    ("steps", "count", "size"), [(9, 301, 33), (2, 4100, 2), (1, 500, 70), (5, 7, 330), (2, 40, 260)]
+)
 def test_threads_and_groups_cover_every_row(steps, count, size, threads):
     layer = GRU(size + 1, size, bidirectional=True, reset_after=threads != 2, dtype=torch.float64)
     input = torch.randn(steps, count, size + 1, dtype=torch.float64, requires_grad=True)
@@ -307,6 +310,17 @@ def test_padding_is_never_read(device, reset_after):
     assert_identical(*results)
 
 
+@pytest.mark.parametrize("reset_after", [True, False])
+def test_lengths_and_packing_follow_the_equations(device, reset_after):
+    layer = GRU(2, 3, bidirectional=True, reset_after=reset_after, device=device)
+    input, hx = torch.randn(5, 4, 2, device=device), torch.randn(2, 4, 3, device=device)
+    for lengths in ([0, 0, 0, 0], np.array([2, 0, 4, 0]), [2, 1, 5, 3]):
+        expected = run_layers(layer, input, hx, lengths, torch.zeros(5, 4, dtype=torch.bool))
+        assert_close(layer(input, hx, lengths=lengths), expected)
+    output, h_n = layer(pack_padded_sequence(input, lengths, enforce_sorted=False), hx)
+    assert_close((pad_packed_sequence(output)[0], h_n), expected)
+
+
 def test_each_sequence_of_a_row_gives_what_it_would_alone(device):
     layer = GRU(2, 3, 2, bidirectional=True, device=device)
     pieces = [torch.randn(length, 2, device=device) for length in (3, 1, 2, 2)]
@@ -388,6 +402,18 @@ def test_second_derivative(device):
     first = torch.autograd.grad(output, input, create_graph=True)[0]
     values = [value.item() for value in (output, first, torch.autograd.grad(first, input)[0])]
     assert values == pytest.approx([0.380797, 0.209987, -0.319850], abs=1e-6)
+
+
+def test_batched_gradients(device):
+    layer, input = GRU(2, 3, reset_after=False, device=device), torch.randn(3, 2, device=device)
+    jacobian = torch.autograd.functional.jacobian(layer, input, vectorize=True)
+    assert_close(jacobian, torch.func.jacrev(layer)(input))
+
+
+def test_inductor_with_some_gradients_left_out():
+    layer, packed = GRU(2, 3, bias=False), pack_padded_sequence(torch.randn(3, 2, 2), [3, 1])
+    compiled = torch.compile(layer, fullgraph=True)
+    assert_close(*(with_gradients(run(packed)[1:], layer.parameters()) for run in (compiled, layer)))
 
 
 def test_compiles_whole_to_a_graph_that_does_not_grow(device):

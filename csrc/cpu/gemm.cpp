@@ -19,6 +19,9 @@ constexpr int64_t kBlockColumns = 2048 / sizeof(T);
 // Up to this many rows of A, packing B costs more than it saves.
 constexpr int64_t kFewRows = 2 * kTileRows;
 
+// Threads share the depth of a product that has no more results than this.
+constexpr int64_t kSmallResult = 1 << 14;
+
 // The size of equal parts of `count` that are at most `limit`.
 int64_t even_part(int64_t count, int64_t limit) {
   return count <= limit ? count : ceil_div(count, ceil_div(count, limit));
@@ -191,6 +194,28 @@ void multiply_by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b,
   }
 }
 
+template <class T>
+void sum_of_parts(int64_t parts, int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, T* c,
+                  int64_t c_stride, bool add) {
+  Buffer<T> buffer;
+  const int64_t size = ceil_div(m * n, kLanes<T>) * kLanes<T>;
+  T* others = buffer.reserve((parts - 1) * size);
+  parallel_for(parts, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t part = begin; part < end; ++part) {
+      const int64_t first = k * part / parts, depth = k * (part + 1) / parts - first;
+      multiply(m, n, depth, a.from(0, first), b.from(first, 0), part ? others + (part - 1) * size : c,
+               part ? n : c_stride, add && !part);
+    }
+  });
+  for (int64_t row = 0; row < m; ++row) {
+    simd::for_each_vector<T>(n, [&](int64_t column, int lanes) SIMD_LAMBDA {
+      Vec<T> sum = simd::load(c + row * c_stride + column, lanes);
+      for (int64_t i = 0; i < parts - 1; ++i) sum += simd::load(others + i * size + row * n + column, lanes);
+      simd::store(c + row * c_stride + column, sum, lanes);
+    });
+  }
+}
+
 }  // namespace
 
 template <class T>
@@ -244,8 +269,11 @@ template <class T>
 void parallel_multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, T* c, int64_t c_stride,
                        bool add) {
   constexpr double kWorthAThread = 1 << 19;  // multiplications; fetching B counts as a few more rows
-  const int64_t parts = std::clamp<double>((m + 4.0) * n * k / kWorthAThread, 1, thread_count());
-  if (parts == 1 || m == 0) return multiply(m, n, k, a, b, c, c_stride, add);
+  const double work = (m + 4.0) * std::max<int64_t>(n, kLanes<T>) * k;
+  const int64_t parts = std::clamp<double>(work / kWorthAThread, 1, thread_count());
+  if (parts == 1 || m == 0 || n == 0) return multiply(m, n, k, a, b, c, c_stride, add);
+  if (m * n <= kSmallResult && k >= parts * kBlockDepth)
+    return sum_of_parts(parts, m, n, k, a, b, c, c_stride, add);
   // A grid of blocks of C. Each thread packs its own columns of B, which costs about as much as 16 rows.
   int64_t rows = m, columns = n;
   for (int64_t across = 1; across <= parts; ++across) {

@@ -201,8 +201,8 @@ auto forward_op(const Tensor& input, const OptionalTensor& hidden, const Optiona
   }
 }
 
-// The gradients of those of the first six arguments that `needs` asks for.
-std::vector<Tensor> backward_op(const Tensor& input, const OptionalTensor& hidden,
+// The gradients of those of the first six arguments that `needs` asks for. The others are undefined.
+std::array<Tensor, 6> gradients(const Tensor& input, const OptionalTensor& hidden,
                                 const OptionalTensor& weight_ih, const Tensor& weight_hh,
                                 const OptionalTensor& bias_ih, const OptionalTensor& bias_hh,
                                 const OptionalTensor& lengths, const OptionalTensor& batch_sizes,
@@ -280,13 +280,42 @@ std::vector<Tensor> backward_op(const Tensor& input, const OptionalTensor& hidde
     }
   });
 
-  const Tensor grads[] = {grad_input,     grad_hidden,  grad_weight_ih,
-                          grad_weight_hh, grad_bias_ih, grad_bias_hh};
-  std::vector<Tensor> results;
-  for (int i = 0; i < 6; ++i) {
-    if (needs[i]) results.push_back(converted(grads[i], arguments[i]->scalar_type()));
-  }
-  return results;
+  std::array grads{grad_input, grad_hidden, grad_weight_ih, grad_weight_hh, grad_bias_ih, grad_bias_hh};
+  for (int i = 0; i < 6; ++i)
+    grads[i] = needs[i] ? converted(grads[i], arguments[i]->scalar_type()) : Tensor();
+  return grads;
+}
+
+// An operator's results must be tensors, so one that was not asked for is empty.
+template <class... Grads>
+auto or_empty(const Tensor& input, const Grads&... grads) {
+  return std::tuple((grads.defined() ? grads : allocate({0}, input.scalar_type(), input))...);
+}
+
+template <class... Arguments>
+auto backward_op_for(std::array<Tensor, 6> (*)(const Tensor&, Arguments...)) {
+  return +[](const Tensor& input, Arguments... arguments) {
+    return std::apply([&](const auto&... grads) { return or_empty(input, grads...); },
+                      gradients(input, arguments...));
+  };
+}
+
+// One step on a projected input. These two spare a small call the arguments and results that it has no use
+// for.
+std::tuple<Tensor, Tensor, Tensor> unit_op(const Tensor& input, const Tensor& hidden, const Tensor& weight,
+                                           const OptionalTensor& bias, at::IntArrayRef variant) {
+  const auto [output, last_state, gates, carried, previous] =
+      forward_op<true>(input, hidden, {}, weight, {}, bias, {}, {}, {}, variant, false);
+  return {output, carried, gates};
+}
+
+auto unit_backward_op(const Tensor& input, const Tensor& hidden, const Tensor& weight,
+                      const OptionalTensor& bias, const Tensor& carried, const Tensor& gates,
+                      at::IntArrayRef variant, const OptionalTensor& grad_output, std::array<bool, 4> needs) {
+  const auto grads =
+      gradients(input, hidden, {}, weight, {}, bias, {}, {}, {}, variant, false, gates, carried, hidden,
+                grad_output, {}, {needs[0], needs[1], false, needs[2], false, needs[3]});
+  return or_empty(input, grads[0], grads[1], grads[3], grads[5]);
 }
 
 }  // namespace
@@ -294,7 +323,9 @@ std::vector<Tensor> backward_op(const Tensor& input, const OptionalTensor& hidde
 TORCH_OPS_KERNELS(m) {
   m.impl("_gru_infer", &forward_op<false>);
   m.impl("_gru_forward", &forward_op<true>);
-  m.impl("_gru_backward", &backward_op);
+  m.impl("_gru_backward", backward_op_for(&gradients));
+  m.impl("_gru_unit", &unit_op);
+  m.impl("_gru_unit_backward", &unit_backward_op);
 }
 
 }  // namespace torch_ops::gru

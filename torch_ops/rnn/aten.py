@@ -1,5 +1,7 @@
 """The recurrence in plain ATen: the fallback, and what `torch.func` and second derivatives run on."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -68,22 +70,27 @@ def gru_unit(
 class _Sweep:
     """A layer's weights, run from the first step to the last over a full batch."""
 
-    def __init__(self, weights: list[Tensor | None], variant: Variant) -> None:
+    def __init__(self, weights: list[Any], variant: Variant) -> None:
         self.weights, self.variant = weights, variant
+        weight_ih, weight_hh, bias_ih, bias_hh = weights
+        # Whether torch.gru can do the work. It cannot be mapped, nor differentiated twice on a GPU.
+        self.is_pytorchs = (
+            tuple(variant) == STANDARD
+            and weight_ih is not None
+            and (bias_ih is None) == (bias_hh is None)
+            and weight_hh.is_cpu
+            and not is_transformed()
+        )
 
-    def is_pytorchs(self, input: Tensor) -> bool:
-        # cuDNN and the fused CUDA cell cannot be differentiated twice, and torch.gru cannot be mapped.
-        return tuple(self.variant) == STANDARD and input.is_cpu and not is_transformed()
+    def pytorch_options(self) -> tuple[list[Tensor], bool, int, float, bool, bool]:
+        has_bias = self.weights[2] is not None
+        return self.weights[: 4 if has_bias else 2], has_bias, 1, 0.0, False, False
 
     def __call__(self, input: Tensor, h: Tensor, restarts: Tensor | None, live: Tensor | None) -> Tensor:
         """(T, N, H). The state is cleared before the steps where `restarts` (T, N) is true."""
+        if restarts is None and self.is_pytorchs:
+            return torch.gru(input, h[None], *self.pytorch_options(), False)[0]
         weight_ih, weight_hh, bias_ih, bias_hh = self.weights
-        assert weight_hh is not None
-        given = [weight for weight in self.weights if weight is not None]
-        complete = weight_ih is not None and (bias_ih is None) == (bias_hh is None)
-        if restarts is None and complete and self.is_pytorchs(input):
-            return torch.gru(input, h[None], given, bias_ih is not None, 1, 0.0, False, False, False)[0]
-
         if live is not None:  # An unbounded state could overflow in the padding, and spoil the gradients.
             restarts = ~live if restarts is None else restarts | ~live
         if weight_ih is not None:
@@ -119,6 +126,10 @@ def _padded(
     live = None
     if lengths is not None:
         lengths = lengths.to(input.device)
+        if reset is None and sweep.is_pytorchs and not is_traced(lengths) and lengths.any():
+            starts = torch.arange(steps, device="cpu") * count
+            rows, last = _ragged_on_pytorch(sweep, input.flatten(0, 1), h, lengths, starts, reverse)
+            return rows.unflatten(0, (steps, count)), last
         times, rows = (
             torch.arange(steps, device=input.device)[:, None],
             torch.arange(count, device=input.device),
@@ -135,18 +146,39 @@ def _padded(
         reset = F.pad(turned(reset)[:-1], (0, 0, 1, 0))
     states = sweep(turned(input), h, reset, live)
     if lengths is None or live is None:
-        return turned(states), states[-1].clone()
+        return turned(states), states[-1]
     last = torch.where(lengths[:, None] > 0, states[(lengths - 1) % steps, rows], h)
     return torch.where(live[..., None], turned(states), 0), last
+
+
+def _ragged_on_pytorch(
+    sweep: _Sweep, rows: Tensor, h: Tensor, lengths: Tensor, starts: Tensor, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    """Runs only the real steps, of which there must be one. Sequence n has row `starts[t] + n` at time t."""
+    lengths, order = lengths.sort(descending=True, stable=True)
+    step = torch.arange(int(lengths[0]), device="cpu")[:, None]
+    live = step < lengths
+    used, batch_sizes = (starts[lengths - 1 - step if reverse else step] + order)[live], live.sum(1)
+    order = order[: batch_sizes[0]]
+    states, last = torch.gru(
+        rows.index_select(0, used), batch_sizes, h[order][None], *sweep.pytorch_options()
+    )
+    return h.new_zeros(len(rows), h.shape[1]).index_copy_(0, used, states), h.index_copy(0, order, last[0])
 
 
 def _packed(
     sweep: _Sweep, input: Tensor, h: Tensor, batch_sizes: Tensor, reset: Tensor | None, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    live = torch.arange(len(h)) < batch_sizes[:, None]  # (T, N), on the CPU
+    live = torch.arange(len(h), device="cpu") < batch_sizes[:, None]  # (T, N)
     positions = live.flatten().nonzero()[:, 0].to(input.device)
-    if len(positions) != len(input) or (batch_sizes.diff() > 0).any():
+    if (
+        len(positions) != len(input)
+        or (batch_sizes.diff() > 0).any()
+        or not torch.equal(live.sum(1), batch_sizes)
+    ):
         raise ValueError(f"batch_sizes must not grow, and must add up to the input's {len(input)} rows")
+    if reset is None and sweep.is_pytorchs and len(input):
+        return _ragged_on_pytorch(sweep, input, h, live.sum(0), batch_sizes.cumsum(0) - batch_sizes, reverse)
 
     def pad(rows: Tensor) -> Tensor:
         return (
@@ -173,7 +205,9 @@ def gru_layer(
     reverse: bool,
 ) -> tuple[Tensor, Tensor]:
     dtype, wide, size = input.dtype, accumulator_dtype(weight_hh.dtype), hidden_size(weight_hh, variant)
-    weights = [None if w is None else _cast(w, wide) for w in (weight_ih, weight_hh, bias_ih, bias_hh)]
+    weights = [
+        w if w is None or w.dtype == wide else w.to(wide) for w in (weight_ih, weight_hh, bias_ih, bias_hh)
+    ]
     sweep, input = _Sweep(weights, variant), _cast(input, wide)
     if hidden is None:
         h = input.new_zeros(input.shape[-2], size)
@@ -187,9 +221,9 @@ def gru_layer(
             _check_lengths(lengths, input.shape[0])
         output, last = _padded(sweep, input, h, lengths, reset, reverse)
     else:
-        if weight_ih is not None and reset is None and sweep.is_pytorchs(input):
-            output = torch.gru_cell(input, h, *weights)  # type: ignore[arg-type]
+        if reset is None and sweep.is_pytorchs:
+            output = torch.gru_cell(input, h, *sweep.weights)
         else:
             output = sweep(input[None], h, None if reset is None or reverse else reset[None], None)[0]
-        last = output.clone()
-    return _cast(output, dtype), _cast(last, dtype).unsqueeze(0)
+        last = output
+    return _cast(output, dtype), last.unsqueeze(0).to(dtype, copy=True)

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..checks import check_integer, check_shape, check_tensor
 from . import cudnn, keras
-from .recurrence import check_values, checked_lengths, gru_layer
+from .recurrence import check_values, checked_lengths, fastest, gru_layer
 from .variants import RESET_AFTER, RESET_BEFORE, STANDARD, Activation, describe_activations, variant
 
 
@@ -72,7 +72,8 @@ class GRUCell(nn.RNNCellBase, _Options):
         if not batched:
             input, hx = input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)
         weights = weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        output = gru_layer(input, hx, *weights, None, None, None, self._variant(), False)[0]
+        run = fastest(gru_layer, input, self.hidden_size)
+        output = run(input, hx, *weights, None, None, None, self._variant(), False)[0]
         return output if batched else output.squeeze(0)
 
     def extra_repr(self) -> str:
@@ -229,8 +230,9 @@ class GRU(nn.RNNBase, _Options):
     ) -> tuple[Tensor, Tensor]:
         no_bias = () if self.bias else (None, None)
         parts, width = len(self._all_weights), 4 - len(no_bias)
+        run = fastest(gru_layer, input, self.hidden_size) if input.dim() == 3 else gru_layer
         if parts == 1:
-            return gru_layer(input, hx, *weights, *no_bias, *options, self.reverse)
+            return run(input, hx, *weights, *no_bias, *options, self.reverse)
 
         states = [None] * parts if hx is None else hx.unbind()
         directions = (False, True) if self.bidirectional else (self.reverse,)
@@ -242,7 +244,7 @@ class GRU(nn.RNNBase, _Options):
             for reverse in directions:
                 part = len(last_states)
                 own = weights[part * width : (part + 1) * width]
-                output, last_state = gru_layer(input, states[part], *own, *no_bias, *options, reverse)
+                output, last_state = run(input, states[part], *own, *no_bias, *options, reverse)
                 outputs.append(output)
                 last_states.append(last_state)
             input = torch.cat(outputs, -1) if self.bidirectional else outputs[0]

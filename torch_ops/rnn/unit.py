@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..checks import FLOATS, check_integer, check_shape, check_tensor
-from ..native import Operator, backward_through, needs_aten_backward
+from ..checks import FLOATS, accumulator_dtype, check_integer, check_shape, check_tensor
+from ..native import Kernel, Operator, backward_through, needs_aten_backward
 from . import aten
-from .recurrence import check_values, forward_kernel, kernel_gradients
+from .recurrence import check_values, fake_gradients, fastest, only_needed
 from .variants import PADDLE, PADDLE_ORIGIN, Activation, Variant, describe_activations, variant
 
 
@@ -19,51 +19,56 @@ class GRUUnitOutput(NamedTuple):
     gate: Tensor  # (N, 3H): the update gate, the reset gate and the candidate
 
 
-def _as_layer(input: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, codes: Variant) -> tuple:
-    return input, hidden, None, weight, None, bias, None, None, None, codes, False
+_REALS = "Tensor input, Tensor hidden, Tensor weight, Tensor? bias"
 
 
-def _results(output: Tensor, carried: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_forward(input: Tensor, hidden: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    wide = accumulator_dtype(weight.dtype)
+    carried, gates = (like.new_empty(like.shape, dtype=wide) for like in (hidden, input))
+    return input.new_empty(hidden.shape), carried, gates
+
+
+# The second and third results are in the accumulator's dtype, as backward needs them.
+_forward_kernel = Kernel(f"_gru_unit({_REALS}, int[] variant) -> (Tensor, Tensor, Tensor)", _fake_forward).op
+_backward_kernel = Kernel(
+    f"_gru_unit_backward({_REALS}, Tensor carried, Tensor gates, int[] variant, Tensor? grad_output, "
+    "bool[4] needs) -> (Tensor, Tensor, Tensor, Tensor)",
+    fake_gradients,
+).op
+
+
+def _rounded(output: Tensor, carried: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if gates.dtype == output.dtype:
         return output, carried, gates
     return output, carried.to(output.dtype), gates.to(output.dtype)
 
 
-def _infer(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    output, _, gates, carried, _ = forward_kernel(*_as_layer(*args))
-    return _results(output, carried, gates)
-
-
 class _GRUUnit(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-        output, _, gates, carried, previous = forward_kernel(*_as_layer(*args))
-        results = _results(output, carried, gates)
-        ctx.save_for_backward(*args[:4], gates, carried, previous)
-        ctx.codes = args[4]
+    def forward(
+        ctx: Any, input: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, codes: Variant
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        output, carried, gates = _forward_kernel(input, hidden, weight, bias, codes)
+        results = _rounded(output, carried, gates)
+        ctx.save_for_backward(input, hidden, weight, bias, carried, gates)
+        ctx.codes = codes
         ctx.mark_non_differentiable(*results[1:])
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        input, hidden, weight, bias, *saved = ctx.saved_tensors
-        args, needs = (input, hidden, weight, bias, ctx.codes), ctx.needs_input_grad
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         if needs_aten_backward():
-            return backward_through(_gru_unit.aten, args, needs, grads[:1])
-        grad_input, grad_hidden, _, grad_weight, _, grad_bias = kernel_gradients(
-            (*_as_layer(*args), *saved, grads[0], None),
-            (needs[0], needs[1], False, needs[2], False, needs[3]),
-        )
-        return grad_input, grad_hidden, grad_weight, grad_bias, None
+            return backward_through(_gru_unit.aten, (*saved[:4], ctx.codes), needs, grads[:1])
+        return only_needed(_backward_kernel(*saved, ctx.codes, grads[0], needs[:4]), needs)
 
 
 _gru_unit = Operator(
-    "gru_unit(Tensor input, Tensor hidden, Tensor weight, Tensor? bias, int[] variant) "
-    "-> (Tensor, Tensor, Tensor)",
+    f"gru_unit({_REALS}, int[] variant) -> (Tensor, Tensor, Tensor)",
     _GRUUnit,
     aten.gru_unit,
-    _infer,
+    lambda *args: _rounded(*_forward_kernel(*args)),
 )
 
 
@@ -112,7 +117,7 @@ def gru_unit(
     if input.dim() != 2 or input.shape[1] != 3 * size:
         raise ValueError(f"input must have shape (N, {3 * size}), got {tuple(input.shape)}")
     check_shape("hidden", hidden, (input.shape[0], size))
-    return GRUUnitOutput(*_gru_unit(input, hidden, weight, bias, codes))
+    return GRUUnitOutput(*fastest(_gru_unit, input, size)(input, hidden, weight, bias, codes))
 
 
 class GRUUnit(nn.Module):
