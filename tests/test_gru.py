@@ -321,6 +321,15 @@ def test_lengths_and_packing_follow_the_equations(device, reset_after):
     assert_close((pad_packed_sequence(output)[0], h_n), expected)
 
 
+@pytest.mark.kernels
+def test_inference_on_a_nearly_full_batch(device):
+    layer, input = GRU(2, 3, bidirectional=True, device=device), torch.randn(4, 3, 2, device=device)
+    input[3, 0] = torch.nan
+    expected = layer(input, lengths=[3, 4, 4])
+    with torch.no_grad():
+        assert_close(layer(input, lengths=[3, 4, 4]), expected)
+
+
 def test_each_sequence_of_a_row_gives_what_it_would_alone(device):
     layer = GRU(2, 3, 2, bidirectional=True, device=device)
     pieces = [torch.randn(length, 2, device=device) for length in (3, 1, 2, 2)]

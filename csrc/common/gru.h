@@ -110,7 +110,7 @@ constexpr int kSlots = 5;
 // One sequence at one time.
 template <class T>
 struct Site {
-  int64_t t, j, row;
+  int64_t t, j, row, position;
   int64_t output;  // the offset of the output, or of its gradient
   T* workspace;
   int64_t pitch;  // from one slot to the next
@@ -132,7 +132,8 @@ struct Pass {
   Strides output_strides;  // on the way back, those of the output's gradient
 
   HOST_DEVICE Site<T> site(int64_t t, int64_t j, T* workspace, int64_t pitch) const {
-    return {t, j, steps.start(t) + j, output_strides.offset(steps, t, j), workspace, pitch};
+    return {t,         j,    steps.start(t) + j, steps.position(t, j), output_strides.offset(steps, t, j),
+            workspace, pitch};
   }
 
   template <Phase P, class Units>
@@ -158,7 +159,8 @@ struct Saved {
 template <class T>
 struct Forward : Pass<T> {
   static constexpr bool kIsForward = true;
-  const T* projected;          // (R, 3H)
+  const T* projected;  // (R, 3H), or (T * N, 3H) if it `has_padding`
+  bool has_padding;
   const T *bias_ih, *bias_hh;  // (3H,) or null
   T* output;
   Saved<T> saved;
@@ -170,9 +172,13 @@ struct Forward : Pass<T> {
     this->template move_state<P>(at, units);
   }
 
+  HOST_DEVICE const T* projected_block(const Site<T>& at, int block) const {
+    return projected + (3 * (has_padding ? at.position : at.row) + block) * this->cell.size;
+  }
+
   template <class Units>
   HOST_DEVICE auto input_part(const Site<T>& at, int block, Units units) const {
-    const auto x = units.load(projected + (3 * at.row + block) * this->cell.size);
+    const auto x = units.load(projected_block(at, block));
     return bias_ih ? x + units.load(bias_ih + block * this->cell.size) : x;
   }
 

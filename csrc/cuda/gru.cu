@@ -102,10 +102,10 @@ __global__ void __launch_bounds__(3 * Pitch) whole_pass_kernel(AnyPass pass) {
     const Site<T> at = pass.site(t, j, workspace, Pitch);
     const int64_t next_t = AnyPass::kIsForward != steps.reverse ? t + 1 : t - 1;
     const bool has_next = exists && next_t >= 0 && next_t < steps.count && j < steps.active(next_t);
-    const int64_t next_row = has_next ? steps.start(next_t) + j : 0;
+    const Site<T> next = pass.site(has_next ? next_t : t, j, workspace, Pitch);
 
     if constexpr (AnyPass::kIsForward) {
-      if (has_next) prefetch(pass.projected + (3 * next_row + block) * size + unit);
+      if (has_next) prefetch(pass.projected_block(next, block) + unit);
       if (runs_phases) pass.template apply<Phase::restart>(at, units);
       __syncthreads();
       if (exists && (after || block < 2)) slot(block)[unit] = weights.dot(slot(kStateSlot));
@@ -119,10 +119,9 @@ __global__ void __launch_bounds__(3 * Pitch) whole_pass_kernel(AnyPass pass) {
       if (runs_phases) pass.template apply<Phase::update>(at, units);
     } else {
       if (has_next) {
-        prefetch(pass.saved.gates + (3 * next_row + block) * size + unit);
-        if (block < 2) prefetch((block ? pass.saved.carried : pass.saved.previous) + next_row * size + unit);
-        if (block == 2 && pass.grad_output)
-          prefetch(pass.grad_output + pass.output_strides.offset(steps, next_t, j) + unit);
+        prefetch(pass.saved.gates + (3 * next.row + block) * size + unit);
+        if (block < 2) prefetch((block ? pass.saved.carried : pass.saved.previous) + next.row * size + unit);
+        if (block == 2 && pass.grad_output) prefetch(pass.grad_output + next.output + unit);
       }
       if (runs_phases) pass.template apply<Phase::update>(at, units);
       if (!after) {

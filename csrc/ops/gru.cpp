@@ -173,22 +173,26 @@ auto forward_op(const Tensor& input, const OptionalTensor& hidden, const Optiona
   const Layer layer(input, weight_ih, weight_hh, lengths, batch_sizes, reset, variant, reverse);
   const int64_t size = layer.cell.size, positions = layer.schedule.positions();
   const Tensor input_bias = layer.bias("bias_ih", bias_ih), recurrent_bias = layer.bias("bias_hh", bias_hh);
-  const Tensor first_state = layer.state("hidden", hidden),
-               x = layer.rows_of(input, weight_ih ? layer.product_type : layer.type);
+  const Tensor first_state = layer.state("hidden", hidden);
+  // A little padding is cheaper to project, and then ignore, than to take out.
+  const bool keeps_padding = !Saves && positions - layer.schedule.rows() <= positions / 8;
+  const int64_t rows = keeps_padding ? positions : layer.schedule.rows();
+  const auto x_type = weight_ih ? layer.product_type : layer.type;
+  const Tensor x = keeps_padding ? converted(input, x_type) : layer.rows_of(input, x_type);
 
   const Tensor output = layer.empty(layer.output_shape), last_state = layer.empty(layer.state_shape);
   if (layer.schedule.has_padding()) layer.schedule.clear_padding(output);
   Tensor gates, carried, previous;
-  if (Saves || weight_ih) gates = layer.empty({Saves ? positions : layer.schedule.rows(), 3 * size});
+  if (Saves || weight_ih) gates = layer.empty({Saves ? positions : rows, 3 * size});
   if (Saves) carried = layer.empty({positions, size}), previous = layer.empty({positions, size});
 
   dispatch_accumulator(float_dtype("weight_hh", weight_hh), [&]<class T> {
     if (weight_ih)
-      multiply<T>(layer.rows(gates), layer.rows(x), View::of(layer.weight_ih, 3 * size).transposed());
+      multiply<T>(View::of(gates, rows), View::of(x, rows), View::of(layer.weight_ih, 3 * size).transposed());
     const Saved<T> saved{Saves ? write_pointer<T>(gates) : nullptr, write_pointer<T>(carried),
                          write_pointer<T>(previous)};
     run(layer, Forward<T>{layer.pass<T>(first_state, last_state, output),
-                          read_pointer<T>(weight_ih ? gates : x), read_pointer<T>(input_bias),
+                          read_pointer<T>(weight_ih ? gates : x), keeps_padding, read_pointer<T>(input_bias),
                           read_pointer<T>(recurrent_bias), write_pointer<T>(output), saved});
   });
 
