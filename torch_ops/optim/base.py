@@ -108,12 +108,16 @@ class RowOptimizer(Optimizer):
         return loss
 
     def _update(self) -> None:
-        with torch.set_grad_enabled(False):
+        was_enabled = torch.is_grad_enabled()
+        torch._C._set_grad_enabled(False)  # `no_grad` would add a tenth to a small step.
+        try:
             new_states, row_updates, batches = self._plan()
             for update in row_updates:
                 update_rows_(*update)
             for (code, options, _, _), batch in batches.items():
                 RULES[code].fused(options, *zip(*batch))  # type: ignore[misc]
+        finally:
+            torch._C._set_grad_enabled(was_enabled)
         self.state.update(new_states)
 
     def _plan(self) -> tuple[dict[Tensor, Any], list[Any], dict[Any, list[Any]]]:

@@ -52,9 +52,9 @@ def gradient_rows(param: Tensor, grad: Tensor, is_dtensor: bool) -> tuple[Tensor
             raise TypeError(f"a gradient must be dense or sparse COO, got layout {grad.layout}")
         return None, shards.share_of(param, grad) if is_dtensor else grad
     indices, values = grad._indices(), grad._values()
-    if indices.shape[0] == 0:
+    if (sparse_dims := grad.sparse_dim()) == 0:
         return gradient_rows(param, grad.to_dense(), is_dtensor)
-    if indices.shape[0] > 1:
+    if sparse_dims > 1:
         indices, values = _as_whole_rows(grad)
     if is_dtensor:
         if not shards.has_whole_rows(param):
