@@ -89,10 +89,13 @@ def bench_topk(classes: int, features: int = 128) -> None:
         return input, (plain.draw(cumulative, examples) + 37 * context) % classes
 
     tree = Tree.huffman(batch(200_000)[1].bincount(minlength=classes) + 1)
-    head = HierarchicalSigmoid(features, classes, tree=tree, sparse=True, device=device)
+    head = HierarchicalSigmoid(
+        features, classes, device=device
+    )  # On the complete tree, least can be skipped.
     weight, bias = torch.randn(classes, features, device=device), torch.randn(classes, device=device)
     for state, scale, target in [("untrained", 1, 0.5), ("flat", 0, 0.5), ("trained", 1, 10)]:
         if state == "trained":
+            head = HierarchicalSigmoid(features, classes, tree=tree, sparse=True, device=device)
             optimizer = torch.optim.SGD(head.parameters(), 0.5)
             for _ in range(500):
                 optimizer.zero_grad()

@@ -69,7 +69,7 @@ def assert_agree(ours: Tensor, plain: Tensor) -> None:
     )
 
 
-def _lookup_logits(input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor, sparse: bool) -> Tensor:
+def lookup_logits(input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor, sparse: bool) -> Tensor:
     products = torch.bmm(F.embedding(ids, weight, sparse=sparse), input.unsqueeze(2))
     return (products + F.embedding(ids, bias, sparse=sparse)).squeeze(2)
 
@@ -79,9 +79,14 @@ def hsigmoid(input: Tensor, target: Tensor, weight: Tensor, bias: Tensor, sparse
     codes = (target + (len(weight) + 1)).unsqueeze(1) >> torch.arange(
         len(weight).bit_length(), device=input.device
     )
-    nodes = (codes >> 1) - 1
-    logits = _lookup_logits(input, nodes.clamp(min=0), weight, bias, sparse)
-    steps = F.binary_cross_entropy_with_logits(logits, (codes & 1).to(logits.dtype), reduction="none")
+    return on_paths(input, (codes >> 1) - 1, codes & 1, weight, bias, sparse)
+
+
+def on_paths(
+    input: Tensor, nodes: Tensor, bits: Tensor, weight: Tensor, bias: Tensor, sparse: bool
+) -> Tensor:
+    logits = lookup_logits(input, nodes.clamp(min=0), weight, bias, sparse)
+    steps = F.binary_cross_entropy_with_logits(logits, bits.to(logits.dtype), reduction="none")
     return (steps * (nodes >= 0)).sum(1).mean()
 
 
@@ -98,7 +103,7 @@ def sampled(
     """The mean "nce", "softmax" or "negative" sampling loss. `log_counts` has an entry per class."""
     if negatives.dim() == 2:
         ids = torch.cat([target.unsqueeze(1), negatives], 1)
-        logits = _lookup_logits(input, ids, weight, bias, sparse)
+        logits = lookup_logits(input, ids, weight, bias, sparse)
         logits = logits if kind == "negative" else logits - log_counts[ids]
         true, noise = logits[:, 0], logits[:, 1:]
     else:  # Looking each table up once spares the sum of two sparse gradients.

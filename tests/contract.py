@@ -104,6 +104,7 @@ def assert_survives_bad_arguments(run):
                     IndexError,
                     RuntimeError,
                     AttributeError,
+                    OverflowError,
                     MemoryError,
                 ) as error:
                     assert "emulated CUDA" not in str(error)

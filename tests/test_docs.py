@@ -1,6 +1,7 @@
 """Runs the code samples of each page from top to bottom, and follows its links."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -16,10 +17,11 @@ def samples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 def test_samples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": page.stem}
-    for number, sample in enumerate(samples(page), 1):
-        exec(compile(sample, f"{page.name}, sample {number}", "exec", dont_inherit=True), namespace)
-    assert "torch_ops" in "".join(samples(page))
+    # A real module in a real file, as the frameworks and the compiler look a class's source up.
+    script = tmp_path / f"{page.stem}_samples.py"
+    script.write_text("\n".join(samples(page)), encoding="utf-8")
+    namespace = runpy.run_path(str(script))
+    assert any("torch_ops" in str(getattr(value, "__module__", value)) for value in namespace.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,17 +1,10 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 from examples.corpus import WORD_OR_MARK, encode, read_documents
-
-ROOT = Path(__file__).parent.parent
+from tests.example_runs import run_example
 
 
 def test_every_head_learns_a_text_in_several_scripts(tmp_path):
-    pytest.importorskip("matplotlib")
     (tmp_path / "text.txt").write_text("Каждый день, every day: नमस्ते 猫が好き。\n" * 1500, encoding="utf-8")
     heads = ["tree", "huffman", "nce", "sampled", "negative", "adaptive"]
     options = [
@@ -24,8 +17,7 @@ def test_every_head_learns_a_text_in_several_scripts(tmp_path):
         "--epochs",
         "6",
     ]
-    command = [sys.executable, "examples/language_model.py", *options, "--head", *heads]
-    output = subprocess.check_output(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True)
+    output = run_example("language_model", *options, "--head", *heads)
     table = {row.split()[0]: float(row.split()[1]) for row in output.splitlines()[-7:]}
     assert list(table) == [*heads, "full"] and all(table[head] < 1.2 for head in heads)
     assert "every day : नमस्ते 猫 が" in output and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

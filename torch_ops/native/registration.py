@@ -19,6 +19,9 @@ from . import backends
 from .backends import uses_kernels
 
 _LIBRARY = torch.library.Library("torch_ops", "DEF")
+# The older vmap, which `is_grads_batched` and vectorised Jacobians use.
+_VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
 
 
 def _define(schema: str) -> tuple[str, Any]:
@@ -217,7 +220,7 @@ def _opaque(schema: str, aten: Callable[..., Any], infer: Callable[..., Any]) ->
 
 def needs_aten_backward() -> bool:
     """Whether this backward pass is itself being differentiated or mapped, which kernels cannot serve."""
-    return torch.is_grad_enabled() or _are_functorch_transforms_active()
+    return torch.is_grad_enabled() or _are_functorch_transforms_active() or _is_key_included(_VMAP_MODE)
 
 
 def backward_through(

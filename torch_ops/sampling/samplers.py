@@ -1,7 +1,6 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -256,42 +255,47 @@ class InBatchSampler(Sampler):
         targets = target.reshape(math.prod(examples), target.shape[-1] if multi_target else 1)
         is_counted = targets != ignore_index
         # How many of the batch's targets one example sees as negatives, on average.
-        log_others = (is_counted.sum() * (1 - 1 / is_counted.any(1).sum().clamp(min=1))).log()
+        counted_examples = is_counted.any(1).sum(dtype=torch.float32).clamp(min=1)
+        log_others = (is_counted.sum() * (1 - 1 / counted_examples)).log()
 
         frequency = self.frequencies.target_log_prob(targets, ignore_index)
-        log_count = frequency + log_others
-        is_negative, is_drawable = (is_counted & (frequency > -torch.inf)).flatten(), frequency > -torch.inf
-        parts: list[Any] = [targets.masked_fill(~is_counted, 0).flatten(), None]
+        log_count, is_drawable = frequency + log_others, frequency > -torch.inf
+        is_negative = (is_counted & is_drawable).flatten()
         if self.extra is not None:
-            drawn = self.extra.draw(targets, num_negatives, shared, True, ignore_index, generator)
-            assert drawn.target_log_count is not None and drawn.negative_log_count is not None
-            log_count = torch.logaddexp(log_count, drawn.target_log_count)
-            is_drawable = is_drawable | (drawn.target_log_count > -torch.inf)
-            extra = (
-                drawn.negatives,
-                torch.logaddexp(
-                    self.frequencies.log_prob(drawn.negatives) + log_others, drawn.negative_log_count
-                ),
+            drawn, drawn_count, target_count, _ = self.extra.draw(
+                targets, num_negatives, shared, True, ignore_index, generator
             )
-            is_negative = torch.nn.functional.pad(is_negative, (0, num_negatives), value=True)
+            assert drawn_count is not None and target_count is not None
+            log_count, is_drawable = (
+                torch.logaddexp(log_count, target_count),
+                is_drawable | (target_count > -torch.inf),
+            )
         if must_be_drawable and not is_traced(target) and not is_transformed():
             require(is_drawable, lambda: never_drawn(int(targets[~is_drawable][0])))
 
-        log_count = log_count + (shift or 0.0)
-        parts[1] = log_count.flatten()
-        if not shared:
-            parts = [part.expand(targets.shape[0], -1) for part in parts]
+        rows = () if shared else targets.shape[:1]
+        negatives = targets.masked_fill(~is_counted, 0).flatten().expand(*rows, -1)
+        negative_count = log_count.flatten().expand(*rows, -1)
         if self.extra is not None:
-            parts = [
-                torch.cat([parts[0], extra[0]], -1),
-                torch.cat([parts[1], extra[1] + (shift or 0.0)], -1),
-            ]
-        width = is_negative.shape[0]
-        negatives, negative_log_count = (
-            parts if shared else [part.reshape(*examples, width) for part in parts]
+            assert drawn_count is not None
+            drawn_count = torch.logaddexp(self.frequencies.log_prob(drawn) + log_others, drawn_count)
+            negatives, negative_count = (
+                torch.cat([negatives, drawn], -1),
+                torch.cat([negative_count, drawn_count], -1),
+            )
+            is_negative = torch.nn.functional.pad(is_negative, (0, num_negatives), value=True)
+
+        width, own = (
+            is_negative.shape[0],
+            torch.arange(targets.numel(), device=target.device).view(targets.shape),
         )
-        own = torch.arange(targets.numel(), device=target.device).view(targets.shape)
         mask = is_negative.expand(targets.shape[0], -1).scatter(1, own, False).view(*examples, width)
+        shape = (width,) if shared else mask.shape
         if shift is None:
-            return Candidates(negatives, mask=mask)
-        return Candidates(negatives, negative_log_count, log_count.view(target.shape), mask)
+            return Candidates(negatives.reshape(shape), mask=mask)
+        return Candidates(
+            negatives.reshape(shape),
+            negative_count.reshape(shape) + shift,
+            log_count.view(target.shape) + shift,
+            mask,
+        )
