@@ -6,7 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .native import Kernel
+from .native import Kernel, is_traced, is_transformed
+
+
+def may_look(tensor: Tensor) -> bool:
+    """Whether Python can branch on the tensor's values, and without waiting for a device."""
+    return tensor.is_cpu and not is_traced(tensor) and not is_transformed()
 
 
 def require(holds: Tensor, error: Callable[[], Exception]) -> None:
@@ -17,11 +22,29 @@ def require(holds: Tensor, error: Callable[[], Exception]) -> None:
         raise error()
 
 
-def _checked_ids(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
-    if ids.is_cpu and ids.numel():
+def checked_ids(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
+    """`ids`, with -1 for those that equal `absent`. IndexError if any other is outside [0, limit)."""
+    if may_look(ids) and ids.numel():
         least, greatest = (bound.item() for bound in ids.aminmax())
-        if least >= 0 and greatest < limit and not (absent is not None and least <= absent <= greatest):
-            return ids.clone(memory_format=torch.contiguous_format)
+        if greatest < limit and (
+            least >= -1
+            if absent == -1
+            else least >= 0 and not least <= (-1 if absent is None else absent) <= greatest
+        ):
+            return ids
+    return _check_each(ids, limit, absent, name)
+
+
+def where_present(ids: Tensor) -> Tensor | None:
+    """Which of the checked `ids` are not -1. None, which spares the masking, if all are known to be."""
+    return None if may_look(ids) and (not ids.numel() or ids.min().item() >= 0) else ids >= 0
+
+
+def masked(values: Tensor, present: Tensor | None, fill: float = 0) -> Tensor:
+    return values if present is None else torch.where(present, values, fill)
+
+
+def _aten_check_each(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
     valid = (ids >= 0) & (ids < limit)
     if absent is not None:
         is_absent = ids == absent
@@ -30,14 +53,13 @@ def _checked_ids(ids: Tensor, limit: int, absent: int | None, name: str) -> Tens
     return ids.clone(memory_format=torch.contiguous_format)
 
 
-def _map_checked_ids(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int | None]:
-    return checked_ids(*args), dims[0]
+def _map_check_each(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int | None]:
+    return _check_each(*args), dims[0]
 
 
-# `ids`, with -1 for those that equal `absent`. IndexError if any other is outside [0, limit).
-checked_ids: Kernel = Kernel(
+_check_each: Kernel = Kernel(
     "_checked_ids(Tensor ids, SymInt limit, int? absent, str name) -> Tensor",
     fake=lambda ids, *_: ids.new_empty(ids.shape),
-    aten=_checked_ids,
-    vmap=_map_checked_ids,
+    aten=_aten_check_each,
+    vmap=_map_check_each,
 )

@@ -5,12 +5,12 @@ N examples, K rows each, D features. An id of -1 means no row. `csrc/common/rows
 
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import HALVES, accumulator_dtype
-from .ids import checked_ids
+from .ids import checked_ids, masked, where_present
 from .native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward
 
 
@@ -18,7 +18,8 @@ def gather_rows(table: Tensor, ids: Tensor) -> Tensor:
     """`table[ids]` for a 2-D table, in the dtype that it is summed in."""
     if table.dtype in HALVES and table.requires_grad and torch.is_grad_enabled():
         table = table.float()  # Otherwise PyTorch would sum the table's gradient in half precision.
-    return F.embedding(ids, table).to(accumulator_dtype(table.dtype))
+    rows = torch.embedding(table, ids)
+    return rows.float() if rows.dtype in HALVES else rows
 
 
 def _dense_row_logits(
@@ -26,32 +27,61 @@ def _dense_row_logits(
 ) -> Tensor:
     ids = checked_ids(ids, weight.shape[0], -1 if may_be_absent else None, "ids")
     input = input.to(accumulator_dtype(weight.dtype))
-    present = ids >= 0 if may_be_absent and ids.shape[1] else None
-    if present is not None:
+    present = where_present(ids) if may_be_absent and ids.shape[1] else None
+    if present is not None and not torch.is_grad_enabled():
+        ids = ids.clamp(min=0)
+    elif present is not None:
         # An absent id borrows a row that the example uses anyway, so no NaN travels through it.
         stand_in = ids.amax(1, keepdim=True)
         ids, input = torch.where(present, ids, stand_in.clamp(min=0)), torch.where(stand_in >= 0, input, 0)
     logits = torch.bmm(gather_rows(weight, ids), input.unsqueeze(2)).squeeze(2)
     if bias is not None:
         logits = logits + gather_rows(bias.reshape(-1, 1), ids).squeeze(2)
-    return logits if present is None else torch.where(present, logits, 0)
+    return masked(logits, present)
 
 
 def _bag_sums(table: Tensor, ids: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
     """Sums `weights * table[ids]` over the runs that begin at `starts`, without holding the terms."""
-    if not table.shape[1] or not len(starts):
-        return table.new_zeros(len(starts), table.shape[1])
-    return F.embedding_bag(ids, table, starts, mode="sum", per_sample_weights=weights)
+    if not table.shape[1] or not starts.shape[0]:
+        return table.new_zeros(starts.shape[0], table.shape[1])
+    return torch.embedding_bag(table, ids, starts, per_sample_weights=weights)[0]
 
 
 def _aten_weighted_row_sums(weight: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    ids = checked_ids(ids, len(weight), -1, "ids")
-    present = ids >= 0
-    counts, ids = present.sum(1), ids[present]
+    ids, weight, weights = checked_ids(ids, weight.shape[0], -1, "ids"), weight.detach(), weights.detach()
+    if (present := where_present(ids)) is None:
+        starts, ids, weights = (
+            torch.arange(ids.shape[0], device=ids.device) * ids.shape[1],
+            ids.flatten(),
+            weights.flatten(),
+        )
+    else:
+        counts, kept = present.sum(1), present.flatten().nonzero()[:, 0]
+        starts, ids, weights = counts.cumsum(0) - counts, ids.take(kept), weights.take(kept)
     if weight.dtype in HALVES or not weight.is_contiguous():
-        used, ids = ids.unique(return_inverse=True)
-        weight = weight[used].to(weights.dtype)
-    return _bag_sums(weight.detach(), ids, counts.cumsum(0) - counts, weights[present])
+        weight, ids = gather_rows(weight, ids), torch.arange(ids.shape[0], device=ids.device)
+    return _bag_sums(weight, ids, starts, weights)
+
+
+def _group_by_row(ids: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The positions in `ids` in order of row, the touched rows, and where each begins in that order."""
+    bits = ids.numel().bit_length()
+    if not (ids.is_cpu and rows << bits < 2**63):
+        sorted_ids, order = ids.flatten().sort(stable=True)
+        absent = int((sorted_ids < 0).sum())
+        touched, counts = sorted_ids[absent:].unique_consecutive(return_counts=True)
+        return order[absent:], touched, counts.cumsum(0) - counts
+    # NumPy's sort of packed keys is vectorised, and ten times faster than PyTorch's on the CPU.
+    keys = np.sort(ids.numpy().ravel() << bits | np.arange(ids.numel()))
+    keys = keys[keys.searchsorted(0) :]
+    sorted_rows, is_first = keys >> bits, np.ones(len(keys), dtype=bool)
+    is_first[1:] = sorted_rows[1:] != sorted_rows[:-1]
+    starts = is_first.nonzero()[0]
+    return (
+        torch.from_numpy(keys & (1 << bits) - 1),
+        torch.from_numpy(sorted_rows[starts]),
+        torch.from_numpy(starts),
+    )
 
 
 def _aten_table_gradient(
@@ -64,12 +94,9 @@ def _aten_table_gradient(
     sparse: bool,
 ) -> tuple[Tensor, Tensor]:
     sources = sources.detach().to(accumulator_dtype(dtype)).contiguous()
-    sorted_ids, order = checked_ids(ids, rows, -1, "ids").flatten().sort(stable=True)
-    absent = int((sorted_ids < 0).sum())
-    touched, counts = sorted_ids[absent:].unique_consecutive(return_counts=True)
-    order, starts = order[absent:], counts.cumsum(0) - counts
-    factors = None if weights is None else weights.detach().flatten()[order]
-    examples = order // max(ids.shape[1], 1)
+    order, touched, starts = _group_by_row(checked_ids(ids, rows, -1, "ids"), rows)
+    factors = None if weights is None else weights.detach().take(order)
+    examples = order // ids.shape[1] if ids.shape[1] > 1 else order
 
     def spread(values: Tensor) -> Tensor:
         values, shape = values.to(dtype), (rows, *values.shape[1:])
@@ -177,8 +204,11 @@ row_logits: Operator = Operator(
 
 
 def _dense_lookup(table: Tensor, ids: Tensor) -> Tensor:
-    rows = gather_rows(table if table.dim() == 2 else table[:, None], ids.clamp(min=0))
-    rows = torch.where(ids[:, None] >= 0, rows, 0)
+    present = where_present(ids)
+    rows = gather_rows(
+        table if table.dim() == 2 else table[:, None], ids if present is None else ids.clamp(min=0)
+    )
+    rows = masked(rows, None if present is None else present[:, None])
     return rows if table.dim() == 2 else rows[:, 0]
 
 

@@ -68,6 +68,18 @@ struct TreeDescent {
   int64_t class_of(int64_t vertex) const { return vertex - (classes - 1); }
 };
 
+// The log-probabilities of the two children of a node with this logit and log-probability.
+template <class X>
+HOST_DEVICE void child_log_probs(X logit, X log_prob, X (&children)[2]) {
+  const X shared = math::log1p_unit(math::exp(-math::abs(logit)));
+  children[0] = log_prob - (math::relu(logit) + shared),
+  children[1] = log_prob - (math::relu(-logit) + shared);
+}
+
+// (N, V) log-probabilities. `biases` (V - 1,), if not null, stands in for the table's bias.
+void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void* input, int64_t examples,
+                   void* out);
+
 // (N, draws) classes from the model's distribution.
 void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,
                  uint64_t seed, int64_t* classes);

@@ -1,16 +1,11 @@
 // One pass over a whole table for the best logits and their log-sum-exp. Logits are made a tile at a time
 // and used while they are in cache. Threads share out the classes, and their results are merged in order.
-#include "cpu/rows.h"
+#include "cpu/tile_logits.h"
 
 #include "cpu/best_classes.h"
-#include "cpu/gemm.h"
 
 namespace torch_ops {
 namespace {
-
-constexpr int64_t kTileClasses = 256, kTileExamples = 48;
-// With fewer examples, laying a tile out for the matrix product costs more than the product saves.
-constexpr int64_t kFewExamples = 6;
 
 // What one thread has seen of one example. The sum of exponentials is sum * exp(peak).
 template <class A>
@@ -48,54 +43,6 @@ struct Tally {
   }
 };
 
-template <class T>
-class TileLogits {
-  using A = Acc<T>;
-
- public:
-  TileLogits(const Table& table, int64_t examples)
-      : table_(table), is_product_(examples >= kFewExamples), list_(table, kTileClasses) {}
-
-  void load_classes(int64_t first, int64_t count) {
-    count_ = count;
-    list_.clear();
-    if (!is_product_) {
-      for (int64_t j = 0; j < count; ++j) list_.push(first + j);
-      return;
-    }
-    gemm::Matrix<A> rows{reinterpret_cast<const A*>(table_.row<T>(first)), table_.row_stride,
-                         table_.column_stride};
-    if (simd::kIsHalf<T>) {
-      widened_.resize(count * table_.features);
-      list_.values()[0] = 1;
-      for (int64_t j = 0; j < count; ++j)
-        list_.clear(), list_.push(first + j), list_.combine(widened_.data() + j * table_.features);
-      rows = {widened_.data(), table_.features};
-    }
-    packed_.pack(rows.transposed(), table_.features, count);
-  }
-
-  // (examples, kTileClasses)
-  A* multiply(const A* input, int64_t examples) {
-    A* const out = logits_.reserve(kTileExamples * kTileClasses);
-    if (is_product_) packed_.multiply(examples, {input, table_.features}, out, kTileClasses);
-    for (int64_t n = 0; !is_product_ && n < examples; ++n) {
-      list_.score(input + n * table_.features);
-      std::copy_n(list_.values(), count_, out + n * kTileClasses);
-    }
-    return out;
-  }
-
- private:
-  const Table table_;
-  const bool is_product_;
-  int64_t count_ = 0;
-  RowList<T> list_;
-  std::vector<A> widened_;
-  gemm::Packed<A> packed_;
-  gemm::Buffer<A> logits_;
-};
-
 }  // namespace
 
 void scan_logits(Table table, const void* shifts, const void* input, TopRequest request,
@@ -110,12 +57,15 @@ void scan_logits(Table table, const void* shifts, const void* input, TopRequest 
       Tally<A>* const tally = tallies.data() + part * examples;
       for (int64_t n = 0; n < examples; ++n) tally[n].best.start(request, n);
       TileLogits<T> product(table, examples);
+      gemm::Buffer<A> buffer;
       for (int64_t tile = tiles * part / parts; tile < tiles * (part + 1) / parts; ++tile) {
         const int64_t first = tile * kTileClasses, count = std::min(kTileClasses, table.rows - first);
         product.load_classes(first, count);
         for (int64_t begin = 0; begin < examples; begin += kTileExamples) {
           const int64_t end = std::min(begin + kTileExamples, examples);
-          A* logits = product.multiply(static_cast<const A*>(input) + begin * table.features, end - begin);
+          A* logits = buffer.reserve(kTileExamples * kTileClasses);
+          product.multiply(static_cast<const A*>(input) + begin * table.features, end - begin, logits,
+                           kTileClasses);
           for (int64_t n = begin; n < end; ++n, logits += kTileClasses) {
             if (skipped && skipped[n] >= first && skipped[n] < first + count)
               logits[skipped[n] - first] = -INFINITY;

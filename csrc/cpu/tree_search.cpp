@@ -8,13 +8,6 @@
 namespace torch_ops {
 namespace {
 
-// The log-probabilities of the two children of nodes with these logits and log-probabilities.
-template <class V>
-SIMD_INLINE void split(V logits, V scores, V (&children)[2]) {
-  const V shared = math::log1p_unit(math::exp(-math::abs(logits)));
-  children[0] = scores - (math::relu(logits) + shared), children[1] = scores - (math::relu(-logits) + shared);
-}
-
 // Nearly best-first search for one example. In place of a heap it has a bar, which it lowers in steps: all
 // nodes over the bar are opened in batches, which fills the vector lanes and overlaps the cache misses.
 template <class T>
@@ -77,8 +70,8 @@ class ExampleSearch {
     list_.score(x);
     for (int i = 0; i < list_.size(); i += kLanes) {
       simd::Vec<A> pair[2];
-      split(simd::load(list_.values() + i), simd::load(scores + i, std::min<int>(kLanes, list_.size() - i)),
-            pair);
+      child_log_probs(simd::load(list_.values() + i),
+                      simd::load(scores + i, std::min<int>(kLanes, list_.size() - i)), pair);
       simd::store(children[0] + i, pair[0]), simd::store(children[1] + i, pair[1]);
     }
     for (int i = 0; i < list_.size(); ++i) {
@@ -140,7 +133,7 @@ void search_in_lanes(const Table& table, TreeDescent tree, const Acc<T>* input, 
     }
     for (; d < table.features; ++d) sums[0] += row[d] * columns[d];
     V children[2];
-    split((sums[0] + sums[1]) + (sums[2] + sums[3]), node.scores, children);
+    child_log_probs((sums[0] + sums[1]) + (sums[2] + sums[3]), node.scores, children);
     for (const int bit : {1, 0}) stack.push_back({children[bit], below[bit]});
   }
   for (int i = 0; i < count; ++i) best[i].finish();

@@ -1,4 +1,4 @@
-// Top-k, sampling and the exact normaliser. On a GPU these run on ATen's matrix products instead.
+// Top-k, sampling and the passes over a whole table. On a GPU these run on ATen's matrix products instead.
 #include "common/topk.h"
 #include "ops/rows.h"
 
@@ -43,6 +43,18 @@ std::tuple<Tensor, Tensor> tree_topk_op(const Tensor& input, const Tensor& weigh
   return {top.values, top.classes};
 }
 
+Tensor tree_log_prob_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                        const Tensor& /*parent_edges*/, const Tensor& edge_vertices) {
+  const CallScope scope(input);
+  const Table table = checked_table(weight, bias, input);
+  const Tensor x = checked_input(input, weight), edges = checked_edges(edge_vertices, table, x);
+  const Tensor biases = bias ? checked_reals("bias", bias, bias->sizes(), x) : Tensor();
+  Tensor out = allocate({x.size(0), table.rows + 1}, x.scalar_type(), x);
+  tree_log_prob(table, {read_pointer<int64_t>(edges), table.rows + 1}, read_pointer(biases), read_pointer(x),
+                x.size(0), write_pointer(out));
+  return out;
+}
+
 Tensor tree_sample_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                       const Tensor& edge_vertices, const Tensor& seed, int64_t draws) {
   const CallScope scope(input);
@@ -74,6 +86,7 @@ std::tuple<Tensor, Tensor, Tensor> scan_logits_op(const Tensor& input, const Ten
 
 TORCH_OPS_KERNELS(m) {
   m.impl("_scan_logits", &scan_logits_op);
+  m.impl("_tree_log_prob", &tree_log_prob_op);
   m.impl("_tree_topk", &tree_topk_op);
   m.impl("_tree_sample", &tree_sample_op);
 }

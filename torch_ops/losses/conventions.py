@@ -15,6 +15,7 @@ from ..checks import (
     check_shape,
     check_tensor,
 )
+from ..ids import masked
 from ..rows import fake_table_gradient
 
 REDUCTIONS = ("none", "mean", "sum")  # Operators take the position.
@@ -77,14 +78,18 @@ def softplus(x: Tensor) -> Tensor:
     return F.softplus(x, threshold=50)  # The default of 20 is not exact in float64.
 
 
-def reduce_losses(losses: Tensor, counted: Tensor, sample_weight: Tensor | None, reduction: int) -> Tensor:
-    """`losses`, `counted` and `sample_weight` are (N,)."""
+def reduce_losses(
+    losses: Tensor, counted: Tensor | None, sample_weight: Tensor | None, reduction: int
+) -> Tensor:
+    """`losses`, `counted` and `sample_weight` are (N,). No `counted` means that all are."""
     if sample_weight is not None:
-        losses = losses * torch.where(counted, sample_weight.to(losses.dtype), 0)
-    losses = torch.where(counted, losses, 0)
+        losses = losses * masked(sample_weight.to(losses.dtype), counted)
+    losses = masked(losses, counted)
     if reduction == NONE:
         return losses
-    return losses.sum() / counted.sum().clamp(min=1) if reduction == MEAN else losses.sum()
+    if reduction != MEAN:
+        return losses.sum()
+    return losses.sum() / (max(losses.shape[0], 1) if counted is None else counted.sum().clamp(min=1))
 
 
 def fake_forward(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_tensor
-from ..ids import checked_ids
+from ..ids import checked_ids, where_present
 from ..native import Kernel, Operator, backward_through, needs_aten_backward
 from ..rows import aten_row_logits
 from ..trees import Tree
@@ -73,7 +73,7 @@ def checked_parent_edges(tree: Tree, weight: Tensor) -> Tensor:
 
 def edge_losses(logits: Tensor, edges: Tensor) -> Tensor:
     """-log of the chance of taking each edge, and 0 for edge -1."""
-    return torch.where(edges >= 0, softplus(torch.where(edges & 1 == 1, -logits, logits)), 0)
+    return torch.where(edges >= 0, softplus(logits * (1 - 2 * (edges & 1))), 0)
 
 
 def _aten_hsigmoid_loss(
@@ -91,7 +91,7 @@ def _aten_hsigmoid_loss(
     target = checked_ids(target, classes, ignore_index, "target")
     edges = complete_edges(target, classes) if parent_edges is None else path_edges(target, parent_edges)
     logits = aten_row_logits(input, edges >> 1, weight, bias, True, sparse)
-    return reduce_losses(edge_losses(logits, edges).sum(1), target >= 0, sample_weight, reduction)
+    return reduce_losses(edge_losses(logits, edges).sum(1), where_present(target), sample_weight, reduction)
 
 
 def _recorded_steps(weight: Tensor, parent_edges: Tensor | None) -> int:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..checks import FLOATS, accumulator_dtype, check_shape, check_tensor
-from ..ids import checked_ids
-from ..native import Kernel, Operator, backward_through, needs_aten_backward, without_autocast
+from ..ids import checked_ids, masked, may_look, where_present
+from ..native import Kernel, Operator, backward_through, needs_aten_backward, uses_kernels, without_autocast
 from ..rows import aten_row_logits, lookup_rows, row_logits
 from ..sampling.candidates import Candidates, used_ids
 from . import conventions
@@ -100,7 +100,10 @@ def sampled_logits(
     """
     conventions.check_table(input, weight, bias, sparse)
     _check_ids("ids", ids, input)
-    if ids.dim() == 1:
+    if ids.dim() == 1 and may_look(ids) and input.numel() * ids.shape[0] < 2**20 and uses_kernels(ids):
+        rows = as_rows(input)  # Too little work for a matrix product to pay for gathering its operand.
+        logits = row_logits(rows, ids.expand(rows.shape[0], -1), weight, bias, False, sparse)
+    elif ids.dim() == 1:
         logits = _shared_logits(
             as_rows(input), checked_ids(ids, weight.shape[0], None, "ids"), weight, bias, sparse
         )
@@ -206,7 +209,9 @@ def _candidate_logits(
         return logits[:, : target.shape[1]], logits[:, target.shape[1] :]
     ids, sizes = torch.cat([target.flatten(), negatives]), [target.numel(), negatives.shape[0]]
     target_rows, negative_rows = lookup_rows.aten(weight, ids, sparse).split(sizes)
-    input = torch.where((target >= 0).any(1, keepdim=True), input.to(accumulator_dtype(weight.dtype)), 0)
+    input = input.to(accumulator_dtype(weight.dtype))
+    if (is_target := where_present(target)) is not None:
+        input = masked(input, is_target.any(1, keepdim=True))
     true = (target_rows.view(*target.shape, weight.shape[1]) * input[:, None]).sum(2)
     if bias is None:
         return true, input @ negative_rows.T
@@ -214,11 +219,11 @@ def _candidate_logits(
     return true + target_bias.view(target.shape), torch.addmm(negative_bias, input, negative_rows.T)
 
 
-def _corrected(logits: Tensor, log_count: Tensor | None, present: Tensor) -> Tensor:
+def _corrected(logits: Tensor, log_count: Tensor | None, present: Tensor | None) -> Tensor:
     """Absent entries get a finite stand-in for -inf, which adds nothing and has no NaN derivative."""
     if log_count is not None:
-        logits = logits - torch.where(log_count == -torch.inf, 0, log_count).to(logits.dtype)
-    return torch.where(present, logits, torch.finfo(logits.dtype).min / 4)
+        logits = logits - log_count.masked_fill(log_count == -torch.inf, 0).to(logits.dtype)
+    return masked(logits, present, torch.finfo(logits.dtype).min / 4)
 
 
 def _aten_sampled_loss(
@@ -243,18 +248,18 @@ def _aten_sampled_loss(
             None if target_log_count is None else target_log_count[:, None],
         )
     target, negatives, kept = used_ids(target, negatives, mask, removes_hits, ignore_index, weight.shape[0])
-    is_target = target >= 0
+    is_target = where_present(target) if target.shape[1] == 1 else target >= 0
     true, noise = _candidate_logits(input, target, negatives, weight, bias, sparse)
     true, noise = _corrected(true, target_log_count, is_target), _corrected(noise, negative_log_count, kept)
     if not is_softmax:
-        losses = torch.where(is_target, softplus(-true), 0).sum(1) + softplus(noise).sum(1)
-    elif true.shape[1] == 1:
+        losses = masked(softplus(-true), is_target).sum(1) + softplus(noise).sum(1)
+    elif is_target is None or true.shape[1] == 1:
         losses = softplus(noise.logsumexp(1) - true[:, 0])  # This form keeps a tiny loss accurate.
     else:
         true_sum = true.logsumexp(1)
         spread = torch.where(is_target, true_sum[:, None] - true, 0).sum(1) / is_target.sum(1).clamp(min=1)
         losses = softplus(noise.logsumexp(1) - true_sum) + spread
-    return reduce_losses(losses, is_target.any(1), sample_weight, reduction)
+    return reduce_losses(losses, None if is_target is None else is_target.any(1), sample_weight, reduction)
 
 
 def _fake_forward(

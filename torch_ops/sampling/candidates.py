@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_tensor
-from ..ids import checked_ids
+from ..ids import checked_ids, where_present
 
 
 class Candidates(NamedTuple):
@@ -56,12 +56,14 @@ def used_ids(
     removes_hits: bool,
     ignore_index: int,
     classes: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """`target` (N, T) and `negatives`, range-checked, with -1 for each id that no example's loss uses.
 
-    The third result says which negatives each example keeps, and broadcasts to (N, K).
+    The third result says which negatives each example keeps, and broadcasts to (N, K). None means all.
     """
     target = checked_ids(target, classes, ignore_index, "target")
+    if mask is None and not removes_hits and target.numel() and where_present(target) is None:
+        return target, checked_ids(negatives, classes, None, "negatives"), None
     kept = (target >= 0).any(1, keepdim=True)
     if mask is not None:
         kept = kept & mask

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ids import require
-from ..native import Kernel, is_traced, is_transformed
+from ..ids import may_look, require
+from ..native import Kernel
 
 
 def damaged_tree() -> ValueError:
@@ -63,8 +63,8 @@ def sums_from_root(edge_values: Tensor, parent_edges: Tensor) -> Tensor:
     nodes = parent_edges.shape[0] // 2
     if not nodes:
         return edge_values.sum(0, keepdim=True)
-    may_look = parent_edges.is_cpu and not is_traced(edge_values) and not is_transformed()
-    if may_look:
+    can_check = may_look(edge_values)
+    if can_check:
         require((parent_edges >= -1) & (parent_edges < 2 * nodes), damaged_tree)
     # A node past the last one stands above the root. It is its own parent, through an edge of value 0.
     edge_values = torch.cat([edge_values, edge_values.new_zeros(1, edge_values.shape[1])])
@@ -72,9 +72,9 @@ def sums_from_root(edge_values: Tensor, parent_edges: Tensor) -> Tensor:
     leaf_edges = parent_edges[nodes:]
     sums, above = edge_values.index_select(0, edges), edges >> 1
     for _ in range(int(nodes).bit_length()):
-        if may_look and above.min() == nodes:
+        if can_check and above.min() == nodes:
             break
         sums, above = sums + sums.index_select(0, above), above[above]
-    if may_look:
+    if can_check:
         require(above == nodes, damaged_tree)
     return sums.index_select(0, leaf_edges >> 1) + edge_values.index_select(0, leaf_edges)
