@@ -4,11 +4,11 @@ import importlib
 from types import ModuleType
 
 from . import optim, paddle
-from .bucketize import *  # noqa: F403
+from .bucketize import BatchBucketize, BucketEmbedding, batch_bucketize
 from .heads import NCE, HierarchicalSigmoid, NegativeSampling, SampledSoftmax
 from .losses import hsigmoid_loss, nce_loss, negative_sampling_loss, sampled_logits, sampled_softmax_loss
 from .native import backend, use_backend
-from .rnn import *  # noqa: F403
+from .rnn import GRU, GRUCell, GRUUnit, gru_unit
 from .sampling import Candidates, InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
 from .trees import Tree
 from .whole_table import topk_logits
@@ -23,8 +23,13 @@ def __getattr__(name: str) -> ModuleType:
 __version__ = "0.1.0"
 
 __all__ = [
+    "GRU",
     "NCE",
+    "BatchBucketize",
+    "BucketEmbedding",
     "Candidates",
+    "GRUCell",
+    "GRUUnit",
     "HierarchicalSigmoid",
     "InBatchSampler",
     "LogUniformSampler",
@@ -34,6 +39,8 @@ __all__ = [
     "UniformSampler",
     "UnigramSampler",
     "backend",
+    "batch_bucketize",
+    "gru_unit",
     "hsigmoid_loss",
     "nce_loss",
     "negative_sampling_loss",

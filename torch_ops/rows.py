@@ -132,15 +132,24 @@ weighted_row_sums = Kernel(
     aten=_aten_weighted_row_sums,
 )
 
+
+def _fake_table_gradient(
+    sources: Tensor, ids: Tensor, weights: Any, rows: int, dtype: torch.dtype, bias_dim: int, sparse: bool
+) -> tuple[Tensor, Tensor]:
+    weight, bias = fake_table_gradient(sources, rows, sources.shape[1], dtype, bias_dim)
+    if sparse:
+        weight = weight.new_empty(weight.shape, layout=torch.sparse_coo)
+        bias = bias.new_empty(bias.shape, layout=torch.sparse_coo) if bias_dim else bias
+    return weight, bias
+
+
 # The segment sum. Row ids[n, j] of the first result gets weights[n, j] * sources[n], and that of the second,
 # which has `bias_dim` dimensions (0: it is empty), gets weights[n, j]. No `weights` means ones. Both have
 # `rows` rows of `dtype`; sparse ones have one sorted entry per touched row.
 table_gradient = Kernel(
     "_table_gradient(Tensor sources, Tensor ids, Tensor? weights, SymInt rows, ScalarType dtype,"
     " int bias_dim, bool sparse) -> (Tensor, Tensor)",
-    fake=lambda sources, ids, weights, rows, dtype, bias_dim, sparse: fake_table_gradient(
-        sources, rows, sources.shape[1], dtype, bias_dim
-    ),
+    fake=_fake_table_gradient,
     aten=_aten_table_gradient,
 )
 

@@ -6,11 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..checks import accumulator_dtype, check_integer
-from ..ids import checked_ids
+from ..ids import checked_ids, may_look
 from ..losses import conventions
 from ..losses.conventions import as_rows, check_table, check_target
 from ..losses.sampled import sampled_loss
-from ..native import is_traced, is_transformed
 from ..randomness import random_uniform
 from ..rows import lookup_rows, row_logits
 from ..sampling import Candidates, Sampler, UniformSampler
@@ -253,7 +252,7 @@ class SampledHead(Head):
         )
         # With a -1 among them, there is a row even if the batch is empty.
         ids = torch.cat([targets.flatten(), used.flatten(), targets.new_full((1,), -1)])
-        if self.is_sharded or (ids.is_cpu and not is_traced(ids) and not is_transformed()):
+        if self.is_sharded or may_look(ids):
             ids, positions = ids.unique(return_inverse=True)  # Less work, where its size costs no wait.
         else:
             positions = torch.arange(ids.shape[0], device=ids.device)
@@ -279,7 +278,9 @@ class SampledHead(Head):
     def _logits_and_log_sum(self, query: Tensor, ids: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of held rows `ids` (N, T), 0 for -1, and the log-sum-exp of all but `skipped` (N,)."""
         weight, bias = self._exact_table()
-        logits = row_logits(query, ids, weight, None, True, False)
+        # Sparse, so that autograd adds these few rows to the dense gradient of the log-sum, and makes no second.
+        # On a GPU that would wait for the device.
+        logits = row_logits(query, ids, weight, None, True, may_look(query))
         if bias is not None:
             logits = logits + lookup_rows(bias, ids.flatten(), False).view(ids.shape)
         return logits, log_sum_of_others(query, weight, bias, skipped)

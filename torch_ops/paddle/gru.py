@@ -9,8 +9,6 @@ from ..rnn.recurrence import check_values, checked_lengths, gru_layer
 from ..rnn.unit import check_paddle_weights
 from ..rnn.variants import PADDLE, PADDLE_ORIGIN, Activation, activation_code
 
-__all__ = ["dynamic_gru"]
-
 
 def dynamic_gru(
     input: Tensor,
