@@ -119,9 +119,6 @@ class TestTreeLogProb(TestExactNll):
     per_example = ("input",)
     kind, method, rows = "tree", "log_prob", 10
 
-    # It is made of ATen's operators alone.
-    test_opcheck = test_survives_bad_arguments_through_torch_ops = None
-
 
 class TestTopkLogits(OperatorContract):
     per_example = ("input", "exclude")

@@ -5,11 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..checks import accumulator_dtype
-from ..heads.hierarchical import HierarchicalSigmoid, leaf_log_probs, random_descent
+from ..heads.hierarchical import HierarchicalSigmoid, random_descent
 from ..ids import checked_ids
 from ..losses import conventions
 from ..losses.hsigmoid import edge_losses
 from ..rows import row_logits
+from ..trees.log_prob import leaf_log_probs
 from ..trees.walks import path_edges
 from .exchange import Pool, collective
 from .head import ShardedHead

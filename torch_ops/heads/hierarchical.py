@@ -1,17 +1,17 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..checks import accumulator_dtype, check_integer
 from ..ids import checked_ids
 from ..losses.hsigmoid import hsigmoid_loss
-from ..native import Kernel, is_transformed, without_autocast
+from ..native import Kernel, is_transformed
 from ..randomness import random_uniform
 from ..rows import aten_row_logits
 from ..trees import Tree
-from ..trees.walks import damaged_tree, sums_from_root
+from ..trees.log_prob import tree_log_prob
+from ..trees.walks import damaged_tree
 from ..whole_table import best_of, block_size, fake_top, without_classes
 from .head import Head
 
@@ -66,7 +66,8 @@ class HierarchicalSigmoid(Head):
         return self.loss(input, target, None, "none")
 
     def _log_prob(self, input: Tensor) -> Tensor:
-        return _tree_log_prob(input, self.weight, self.bias, self.tree.parent_edges.to(input.device))
+        edges = self.tree.parent_edges.to(input.device), self.tree.edge_vertices.to(input.device)
+        return tree_log_prob(input, self.weight, self.bias, *edges)
 
     def _topk(self, input: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         return _tree_topk(
@@ -75,21 +76,6 @@ class HierarchicalSigmoid(Head):
 
     def _sample(self, input: Tensor, draws: int, seed: Tensor) -> Tensor:
         return _tree_sample(input, self.weight, self.bias, self.tree.edge_vertices, seed, draws)
-
-
-@without_autocast
-def _tree_log_prob(input: Tensor, weight: Tensor, bias: Tensor | None, parent_edges: Tensor) -> Tensor:
-    dtype = accumulator_dtype(weight.dtype)
-    logits = weight.to(dtype) @ input.to(dtype).T  # Examples go last, so the walk moves whole rows.
-    if bias is not None:
-        logits = logits + bias.reshape(-1, 1)
-    return leaf_log_probs(logits, parent_edges)
-
-
-def leaf_log_probs(logits: Tensor, parent_edges: Tensor) -> Tensor:
-    """(N, V) from the logits of all inner nodes, (V - 1, N)."""
-    edge_log_probs = F.logsigmoid(torch.stack([-logits, logits], 1).flatten(0, 1))
-    return sums_from_root(edge_log_probs, parent_edges).T.contiguous()
 
 
 def _aten_tree_topk(
@@ -108,8 +94,9 @@ def _aten_tree_topk(
         else checked_ids(exclude, classes, -1, "exclude")
     )
     size = max(block_size(input, 2 * classes), 4)
+    model = weight, bias, parent_edges, edge_vertices
     found = [
-        best_of(without_classes(_tree_log_prob(rows, weight, bias, parent_edges), excluded), None, k)
+        best_of(without_classes(tree_log_prob.aten(rows, *model), excluded), None, k)
         for rows, excluded in zip(input.split(size), exclude.expand(len(input), -1).split(size))
     ]
     return torch.cat([values for values, _ in found]), torch.cat([ids for _, ids in found])

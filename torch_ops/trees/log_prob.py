@@ -18,6 +18,11 @@ def _aten_log_prob(
     logits = weight.to(dtype) @ input.to(dtype).t()  # Examples go last, so the walk moves whole rows.
     if bias is not None:
         logits = logits + bias.reshape(-1, 1)
+    return leaf_log_probs(logits, parent_edges)
+
+
+def leaf_log_probs(logits: Tensor, parent_edges: Tensor) -> Tensor:
+    """(N, V) from the logits of all inner nodes, (V - 1, N)."""
     edge_log_probs = F.logsigmoid(torch.stack([-logits, logits], 1).flatten(0, 1))
     return sums_from_root(edge_log_probs, parent_edges).t().contiguous()
 
