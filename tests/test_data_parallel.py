@@ -3,6 +3,7 @@
 import copy
 import itertools
 import types
+import weakref
 
 import pytest
 import torch
@@ -218,3 +219,18 @@ def test_on_ranks(check, size):
 
 def test_averages_of_given_rows():
     on_ranks(2, check_averages_of_given_rows)
+
+
+def check_reducer_goes_before_its_group(mesh):
+    group, order = dist.new_group(), []
+    wrapped = data_parallel(Model("nce"), process_group=group)
+    dist.destroy_process_group(group)
+    for name, owner in (("reducer", wrapped.reducer), ("group", group)):
+        weakref.finalize(owner, order.append, name)
+    del group, owner
+    del wrapped
+    assert order == ["reducer", "group"]
+
+
+def test_a_job_cannot_deadlock_as_it_ends():
+    on_ranks(2, check_reducer_goes_before_its_group)

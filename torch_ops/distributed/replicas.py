@@ -72,6 +72,12 @@ class RowDataParallel(DistributedDataParallel):
             super().__setstate__(state)
         self._watch_tables()
 
+    def __del__(self) -> None:
+        # After `destroy_process_group`, the reducer must not be the group's last owner. It would hold the GIL
+        # while it waits for Gloo's threads, which need the GIL to let go of their last tensors.
+        for name in ("logger", "reducer"):
+            vars(self).pop(name, None)
+
     def _watch_tables(self) -> None:
         self._expects_backward = self._is_queued = False
         for table in self._tables:
