@@ -8,12 +8,23 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard, init_device_mesh
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import torch_ops
-from tests.distributed_models import CLASSES, FEATURES, HEADS, OPTIMIZERS, Model, assert_trains_as_one_process
+from tests.distributed_models import (
+    CLASSES,
+    FEATURES,
+    HEADS,
+    OPTIMIZERS,
+    Model,
+    assert_trains_as_one_process,
+    batch,
+)
 from tests.ranks import (
     assert_same_on_all_ranks,
     assert_same_state,
@@ -231,6 +242,34 @@ def check_resize(mesh):
         )
 
 
+class Checkpointed(Model):
+    def forward(self, *inputs):
+        return checkpoint(super().forward, *inputs, use_reentrant=False)
+
+
+def check_other_tools(mesh):
+    for shard in (lambda model: shard_rows(model, mesh), lambda model: model):
+        assert_trains_as_one_process(Checkpointed("nce", tied=True), lambda m, s=shard: data_parallel(s(m)))
+        for wrap in (
+            lambda model, s=shard: data_parallel(torch.compile(s(model), backend="aot_eager")),
+            lambda model, s=shard: torch.compile(data_parallel(s(model)), backend="aot_eager"),
+        ):
+            assert_trains_as_one_process(Model("tree"), wrap)
+
+    model, alone = shard_rows(Model("tree", device="meta"), mesh), Model("tree")
+    set_model_state_dict(model, alone.state_dict(), options=StateDictOptions(full_state_dict=True))
+    assert_same_state(model, alone)
+    model(*batch(0, 0)).backward()
+    model.zero_grad(set_to_none=False)
+    assert not whole_gradient(model.float().head.weight).any()
+
+    embedding, scaler = shard_rows(nn.Embedding(6, 2, sparse=True), mesh), ShardedGradScaler("cpu")
+    optimizer, before = OPTIMIZERS[0](embedding.parameters()), whole(embedding.weight).clone()
+    scaler.scale(embedding(torch.tensor([0, 5])).sum(1) @ torch.tensor([1, torch.inf])).backward()
+    scaler.step(optimizer)  # Only the last rank sees the overflow, and all must skip the step.
+    assert torch.equal(whole(embedding.weight), before)
+
+
 def check_bad_arguments(mesh):
     """A mistake on one rank raises on all of them, and leaves them in step."""
     is_wrong, input, target = dist.get_rank() == 1, torch.randn(2, FEATURES), torch.tensor([1, 2])
@@ -259,6 +298,8 @@ def check_bad_arguments(mesh):
     grid = init_device_mesh("cpu", (mesh.size(), 1), mesh_dim_names=("copies", "shards"))
     with pytest.raises(ValueError, match="one dimension"):
         shard_rows(alone, grid)
+    with pytest.raises(ValueError, match="order"):
+        shard_rows(alone, DeviceMesh("cpu", [*range(mesh.size())][::-1]))
     with pytest.raises(ValueError, match="group's ranks"):
         data_parallel(shard_rows(alone, grid["shards"]))
     with pytest.raises(ValueError, match="already sharded"):
@@ -290,3 +331,7 @@ def check_bad_arguments(mesh):
 )
 def test_on_ranks(check, size):
     on_ranks(size, check)
+
+
+def test_with_compile_checkpointing_and_loss_scaling():
+    on_ranks(2, check_other_tools)

@@ -4,6 +4,7 @@ import functools
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
 
@@ -41,6 +42,8 @@ def shard_rows(module: ModuleT, mesh: DeviceMesh) -> ModuleT:
         raise TypeError(f"mesh must be a DeviceMesh, got {type(mesh).__name__}")
     if mesh.ndim != 1:
         raise ValueError(f"mesh must have one dimension, got shape {tuple(mesh.shape)}")
+    if (ranks := mesh.mesh.tolist()) != dist.get_process_group_ranks(mesh.get_group()):
+        raise ValueError(f"mesh must list its ranks in the order of its process group, got {ranks}")
     owners = _owners(module)
     if not owners:
         raise TypeError(f"module must be or contain a head or an nn.Embedding, got {type(module).__name__}")
