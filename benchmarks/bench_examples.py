@@ -107,15 +107,16 @@ def bench_recommender() -> None:
     ]
     model = recommender.Recommender(data, options.dimensions, options.negatives, "sampled")
     twin = PlainRecommender(model, recommender.unroll)
-    plain.assert_agree(model.eval()(*batches[0]), twin(*batches[0]))
-    model.train()
+    model.loss = "full"
+    plain.assert_agree(model(*batches[0]), twin(*batches[0]))
+    model.loss = "sampled"
 
     def stepping(model: nn.Module, optimizer: torch.optim.Optimizer, *loss: Any) -> Call:
         stream = itertools.cycle(batches)
         return lambda: recommender.train_step(model, optimizer, *next(stream), *loss)
 
-    ours = stepping(model, recommender.optim.AdamW(model.parameters(), options.lr))
-    optimizer = torch.optim.AdamW(twin.parameters(), options.lr, fused=True)
+    ours = stepping(model, recommender.optim.AdamW(model.parameters(), recommender.RATES["sampled"]))
+    optimizer = torch.optim.AdamW(twin.parameters(), recommender.RATES["full"], fused=True)
     baselines = {"eager": stepping(twin, optimizer)}
     if Settings.compile:  # The compiler does not take nn.GRU, and the time is in the loss.
         compiled_loss = torch.compile(full_softmax, dynamic=True)

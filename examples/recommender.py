@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from interactions import COLUMNS, Histories, complete_journey, read_log
 from tables import TableError
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ import torch_ops
 from torch_ops import optim
 
 TOP = 10
+RATES = {"sampled": 1e-2, "full": 5e-3}  # A row moves only when it is sampled, so it takes longer strides.
 
 
 class Recommender(nn.Module):
@@ -44,7 +46,16 @@ class Recommender(nn.Module):
             self.read(data, positions, lengths)[0][is_event],
             data.items[positions[is_event] + 1],
         )
-        return self.head(states, targets) if self.loss == "sampled" else self.head.nll(states, targets).mean()
+        head = self.head
+        if self.loss == "full":
+            return head.nll(states, targets).mean()
+        # `head(states, targets)` would do, but a user's other items would count against that user's taste.
+        candidates = head.sampler.candidates(targets, head.num_negatives)
+        windows = is_event.nonzero()[:, 0]
+        mask = F.pad(windows[:, None] != windows, (0, head.num_negatives), value=True)
+        return torch_ops.sampled_softmax_loss(
+            states, targets, head.weight, head.bias, candidates._replace(mask=mask), sparse=True
+        )
 
     @torch.no_grad()
     def recommend(self, data: Histories, starts: Tensor, lengths: Tensor) -> Tensor:
@@ -70,12 +81,12 @@ def train(data: Histories, loss: str, options: argparse.Namespace, saved: dict[s
     """Goes on from `saved[loss]`, if it exists, and updates it after each epoch."""
     torch.manual_seed(options.seed)
     model = Recommender(data, options.dimensions, options.negatives, loss)
-    optimizer = optim.AdamW(model.parameters(), lr=options.lr)
+    optimizer = optim.AdamW(model.parameters(), lr=(rate := options.lr or RATES[loss]))
     run = saved.setdefault(loss, {"epochs": 0, "seconds": 0.0})
     if run["epochs"]:
         model.load_state_dict(run["model"])
         optimizer.load_state_dict(run["optimizer"])
-        optimizer.param_groups[0]["lr"] = options.lr
+        optimizer.param_groups[0]["lr"] = rate
         print(f"Resuming the {loss} softmax after epoch {run['epochs']}")
     starts, lengths = data.training_windows(options.steps)
     for epoch in range(run["epochs"] + 1, options.epochs + 1):
@@ -120,13 +131,13 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--dimensions", type=int, default=64)
     parser.add_argument("--steps", type=int, default=16, help="events in a window")
     parser.add_argument("--batch-size", type=int, default=64, help="windows in a batch")
-    parser.add_argument("--negatives", type=int, default=512, help="uniform ones, besides the batch's items")
+    parser.add_argument("--negatives", type=int, default=4096, help="uniform ones, besides the batch's items")
     parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--lr", type=float, default=5e-3)
+    parser.add_argument("--lr", type=float, help=f"by default {RATES}")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     for name in ("min_count", "dimensions", "steps", "batch_size", "negatives", "epochs", "lr"):
-        if not 0 < getattr(options, name) < math.inf:
+        if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive")
     if not 0 < options.test_share < 1:
         parser.error("--test-share must be between 0 and 1")
