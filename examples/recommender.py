@@ -131,7 +131,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--dimensions", type=int, default=64)
     parser.add_argument("--steps", type=int, default=16, help="events in a window")
     parser.add_argument("--batch-size", type=int, default=64, help="windows in a batch")
-    parser.add_argument("--negatives", type=int, default=4096, help="uniform ones, besides the batch's items")
+    parser.add_argument("--negatives", type=int, default=2048, help="uniform ones, besides the batch's items")
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--lr", type=float, help=f"by default {RATES}")
     parser.add_argument("--seed", type=int, default=0)
