@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import torch_ops
-from torch_ops.native import backends, build, recipes
+from torch_ops.native import backends, build, recipes, registration
 
 ROOT = Path(__file__).parent.parent
 
@@ -189,3 +189,19 @@ def test_a_wheel_made_from_the_sdist_trains_outside_the_checkout(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site), "TORCH_OPS_BACKEND": "native"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert output == f"cpu {RESULT}\n{site / 'torch_ops' / 'csrc'} {recipes.cuda_recipe((90,)).key()}\n"
+
+
+def test_compiled_graphs_name_the_back_end_and_the_revision():
+    targets = []
+
+    def record(graph, _):
+        targets.extend(str(node.target) for node in graph.graph.nodes if "torch_ops" in str(node.target))
+        return graph
+
+    head = torch.compile(torch_ops.HierarchicalSigmoid(3, 9), backend=record)
+    for name in ("native", "aten"):
+        with torch_ops.use_backend(name):
+            head(torch.ones(2, 3), torch.arange(2))
+    assert targets == [
+        f"torch_ops.hsigmoid_loss.{name}_{registration._REVISION}" for name in ("auto", "aten")
+    ]

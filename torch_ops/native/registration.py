@@ -4,7 +4,9 @@ Schemas, fakes and ATen versions live in Python. The native libraries only add C
 A schema's first argument is a tensor on the device that the call runs on.
 """
 
+import zlib
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,9 @@ from . import backends
 from .backends import uses_kernels
 
 _LIBRARY = torch.library.Library("torch_ops", "DEF")
+_REVISION = zlib.crc32(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+)
 # The older vmap, which `is_grads_batched` and vectorised Jacobians use.
 _VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
@@ -128,9 +133,11 @@ class Operator:
         self.aten = without_autocast(aten)
         self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer)
         self._takes_sparse = "bool sparse)" in schema
-        # Two overloads, so that a compiled graph, and its cache key, say which back end was asked for.
         self.op = self._register(schema, self._run)
-        self._aten_op = self._register(schema.replace("(", ".aten(", 1), self._run_aten)
+        # The compiler's disk cache knows a graph by its operators' names, not by what they expand to. So it gets
+        # names that tell the back end and the revision, while exported programs get the lasting one.
+        self._compiled_op = self._register(schema.replace("(", f".auto_{_REVISION}(", 1), self._run)
+        self._compiled_aten_op = self._register(schema.replace("(", f".aten_{_REVISION}(", 1), self._run_aten)
         self._constants = [
             i for i, argument in enumerate(self.op._schema.arguments) if argument.name in constants
         ]
@@ -145,9 +152,11 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if not is_compiling():
             return self._run(*args)
-        if self._takes_sparse and args[-1] and torch.is_grad_enabled() and not torch.compiler.is_exporting():
+        if torch.compiler.is_exporting():
+            return self.op(*args)
+        if self._takes_sparse and args[-1] and torch.is_grad_enabled():
             return _run_eagerly(self, *args)
-        return self._aten_op(*args) if backends.mode == "aten" else self.op(*args)
+        return self._compiled_aten_op(*args) if backends.mode == "aten" else self._compiled_op(*args)
 
     def _run(self, *args: Any) -> Any:
         if is_transformed() or not uses_kernels(args[0]):
