@@ -3,6 +3,7 @@
 N examples, K rows each, D features. An id of -1 means no row. `csrc/common/rows.h` describes the kernels.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,16 @@ from torch import Tensor
 from .checks import HALVES, accumulator_dtype
 from .ids import checked_ids, masked, where_present
 from .native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward
+
+
+def sparse_rows(
+    indices: Tensor, values: Tensor, shape: Sequence[int], is_coalesced: bool | None = None
+) -> Tensor:
+    """A COO tensor of indices that are known to be valid. In PyTorch 2.11 the public function warns of that."""
+    options = dict(
+        dtype=values.dtype, layout=torch.sparse_coo, device=values.device, is_coalesced=is_coalesced
+    )
+    return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape, **options)
 
 
 def gather_rows(table: Tensor, ids: Tensor) -> Tensor:
@@ -102,7 +113,7 @@ def _aten_table_gradient(
         values, shape = values.to(dtype), (rows, *values.shape[1:])
         if sparse:
             indices = touched[None].clone()
-            return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=True, check_invariants=False)
+            return sparse_rows(indices, values, shape, is_coalesced=True)
         return values.new_zeros(shape).index_copy_(0, touched, values)
 
     grad_weight = spread(_bag_sums(sources, examples, starts, factors))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
+from ..rows import sparse_rows
 from .exchange import held_rows
 
 # The live graph nodes that will give their table a dense gradient.
@@ -42,7 +43,7 @@ class _LocalShard(torch.autograd.Function):
         first = held_rows(rows, mesh).start
         if grad.is_sparse and not _ends_up_dense(table):
             indices, values = grad._indices() + first, grad._values() / mesh.size()
-            return torch.sparse_coo_tensor(indices, values, table.shape, check_invariants=False), None
+            return sparse_rows(indices, values, table.shape), None
         if (earlier := table.grad) is not None and earlier.is_sparse:
             shard = earlier._values().new_zeros(grad.shape)
             table.grad = from_shard(

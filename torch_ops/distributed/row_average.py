@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..checks import accumulator_dtype
 from ..optim.gradients import gradient_rows
-from ..rows import table_gradient
+from ..rows import sparse_rows, table_gradient
 
 # What a rank announces for a table in place of its number of rows.
 NO_GRADIENT, DENSE, RESTING = -1, -2, -3
@@ -95,6 +95,4 @@ def _scaled_sum(table: Tensor, ids: Tensor, values: Tensor, scale: float) -> Ten
     scales = values.new_full((len(ids), 1), scale, dtype=accumulator_dtype(table.dtype))
     sums = table_gradient(sources, ids[:, None], scales, len(table), table.dtype, 0, True)[0]
     values = sums._values().view(sums._nnz(), *table.shape[1:])
-    return torch.sparse_coo_tensor(
-        sums._indices(), values, table.shape, is_coalesced=True, check_invariants=False
-    )
+    return sparse_rows(sums._indices(), values, table.shape, is_coalesced=True)

@@ -152,7 +152,7 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if not is_compiling():
             return self._run(*args)
-        if torch.compiler.is_exporting():
+        if torch.compiler._is_exporting_flag:  # In PyTorch 2.11, is_exporting() is true under compile too.
             return self.op(*args)
         if self._takes_sparse and args[-1] and torch.is_grad_enabled():
             return _run_eagerly(self, *args)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 
 from ..checks import HALVES
+from ..rows import sparse_rows
 from . import shards
 from .gradients import gradient_rows
 
@@ -68,7 +69,7 @@ def _clip(params: list[Any], max_norm: float, norm_type: float, error_if_nonfini
         torch._foreach_mul_(grads, scale.to(device))
     for grad, indices, values in replaced:
         values = (values * scale.to(values.device)).to(grad.dtype)
-        grad.data = torch.sparse_coo_tensor(indices, values, grad.shape, check_invariants=False)
+        grad.data = sparse_rows(indices, values, grad.shape)
     return total
 
 

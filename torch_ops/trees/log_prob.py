@@ -23,7 +23,8 @@ def _aten_log_prob(
 
 def leaf_log_probs(logits: Tensor, parent_edges: Tensor) -> Tensor:
     """(N, V) from the logits of all inner nodes, (V - 1, N)."""
-    edge_log_probs = F.logsigmoid(torch.stack([-logits, logits], 1).flatten(0, 1))
+    edges = torch.arange(2 * logits.shape[0], device=logits.device)
+    edge_log_probs = F.logsigmoid(logits.index_select(0, edges >> 1) * (2 * (edges[:, None] & 1) - 1))
     return sums_from_root(edge_log_probs, parent_edges).t().contiguous()
 
 
