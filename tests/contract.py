@@ -339,6 +339,8 @@ class OperatorContract:
             for bad in (tensor.tolist(), tensor.to(torch.complex64)):
                 with pytest.raises(TypeError, match=name):
                     self.call(**arguments | {name: bad})
+            with pytest.raises(TypeError, match=name):
+                self.call(**arguments | {name: tensor.to_sparse()})
             if len(tensors) > 1:
                 with pytest.raises(ValueError, match="device"):
                     self.call(**arguments | {name: tensor.to("meta")})

@@ -30,6 +30,7 @@ from torch_ops import (
     UniformSampler,
     UnigramSampler,
     topk_logits,
+    use_backend,
 )
 
 
@@ -164,6 +165,20 @@ def test_log_prob_nll_and_eval_loss_agree(device, kind, dtype):
     assert head.log_prob(input[0, 0]).shape == (700,) and head.nll(input[0, 1], target[0, 1]).shape == ()
 
 
+@pytest.mark.parametrize("shape", [(1, 5, 1), (3, 50, 700), (7, 1, 257), (450, 33, 3000)], ids=str)
+@pytest.mark.parametrize("bias", [True, False])
+def test_nll_has_the_gradients_of_cross_entropy(device, shape, bias):
+    examples, features, classes = shape
+    head = SampledSoftmax(features, classes, bias=bias, device=device)
+    input = torch.randn(examples, features, device=device, requires_grad=True)
+    target, scale = torch.randint(classes, (examples,), device=device), torch.randn(examples, device=device)
+    leaves = [input, *head.parameters()]
+    exact = F.cross_entropy(F.linear(*(leaf.double() for leaf in leaves)), target, reduction="none")
+    grads = torch.autograd.grad(head.nll(input, target), leaves, scale)
+    for grad, expected in zip(grads, torch.autograd.grad(exact, leaves, scale.double())):
+        assert_accurate(grad.to_dense(), expected)
+
+
 @each_head
 def test_ignored_nan_input_touches_no_gradient(device, kind):
     head, input = HEADS[kind](3, 9, device=device), torch.randn(4, 3, device=device)
@@ -253,6 +268,16 @@ def test_samples_follow_the_model(device, kind):
     for drawn, log_prob in zip(samples, head(input).detach()):
         assert_drawn_from(drawn, log_prob.exp())
     assert torch.equal(samples, head.sample(input, 20_000, generator=torch.Generator(device).manual_seed(0)))
+
+
+@pytest.mark.kernels
+def test_tree_draws_are_those_of_aten(device):
+    head = trained("tree", 37, 90, device=device, dtype=torch.float64)
+    input, draws = torch.randn(5, 37, device=device, dtype=torch.float64), []
+    for backend in ("native", "aten"):
+        with use_backend(backend):
+            draws.append(head.sample(input, 7, generator=torch.Generator(device).manual_seed(0)))
+    assert torch.equal(*draws)
 
 
 class LargestTensor(TorchDispatchMode):

@@ -51,6 +51,7 @@ struct GradientTerms {
   const int64_t* whole_ids = nullptr;  // (whole_count,)
   const void* whole_weight = nullptr;  // (whole_count, features)
   const void* whole_bias = nullptr;    // (whole_count,)
+  const void* whole_scale = nullptr;   // one factor for all of whole_weight, or null for 1
 
   template <class A>
   struct Term {
@@ -61,7 +62,9 @@ struct GradientTerms {
   template <class A>
   HOST_DEVICE Term<A> term(int64_t n, int64_t j) const {
     if (const int64_t k = n - rows.examples; k >= 0) {
-      return {static_cast<const A*>(whole_weight) + k * features, A(1), static_cast<const A*>(whole_bias)[k]};
+      const A scale = whole_scale ? *static_cast<const A*>(whole_scale) : A(1);
+      return {static_cast<const A*>(whole_weight) + k * features, scale,
+              static_cast<const A*>(whole_bias)[k]};
     }
     A weight = weights ? static_cast<const A*>(weights)[n * rows.width + j] : A(1);
     if (scales) weight *= static_cast<const A*>(scales)[n];
@@ -73,9 +76,15 @@ struct GradientTerms {
 struct GradientRows {
   Dtype dtype;
   int64_t table_rows;
-  void* weight;  // (slots, features)
-  void* bias;    // (slots,), or null
-  int64_t* ids;  // (slots,), or null
+  void* weight;                 // (slots, features)
+  void* bias;                   // (slots,), or null
+  int64_t* ids;                 // (slots,), or null
+  int64_t* bias_ids = nullptr;  // a second copy of them, or null
+
+  HOST_DEVICE void name_slot(int64_t slot, int64_t row) const {
+    ids[slot] = row;
+    if (bias_ids) bias_ids[slot] = row;
+  }
 };
 
 // On the CPU: the terms in order of row, each as the bits (row, n, j).

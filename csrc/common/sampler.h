@@ -27,16 +27,21 @@ struct SamplerTable {
             std::log(real_at(rows - 1))};
   }
 
-  HOST_DEVICE int64_t draw(Scales scales, uint64_t seed, int64_t position) const {
+  // A draw has two steps: it proposes a class without reading the table, and then keeps or replaces that.
+  HOST_DEVICE int64_t propose(Scales scales, uint64_t seed, int64_t position) const {
     const double point = random_uniform(seed, 2 * position) * scales.span;
     const int64_t whole = int64_t(distribution == Distribution::log_uniform ? std::exp(point) - 1 : point);
-    const int64_t id = whole < classes ? whole : classes - 1;
+    return whole < classes ? whole : classes - 1;
+  }
+
+  HOST_DEVICE int64_t settle(int64_t id, uint64_t seed, int64_t position) const {
     if (distribution != Distribution::unigram) {
       return is_allowed(id) ? id : draw_allowed(random_uniform(seed, 2 * position + 1));
     }
     const int64_t entry = table[2 * id], alias = entry & 0xFFFFFFFF;
     check_value(alias < classes, "the sampler's table is damaged");
-    return int64_t(random_bits(seed, 2 * position + 1) >> 33) < entry >> 32 ? id : alias;
+    const int64_t keeps = int64_t(random_bits(seed, 2 * position + 1) >> 33) < entry >> 32;
+    return alias + keeps * (id - alias);  // A branch on a random bit would be mispredicted.
   }
 
   HOST_DEVICE double log_prob(Scales scales, int64_t id) const {
@@ -76,6 +81,14 @@ struct SamplerTable {
   }
 };
 
+struct DrawRequest {
+  const int64_t* seed;  // one value on the device
+  int64_t count;
+  int64_t* ids;
+  float* log_counts;  // log q + offset, or null
+  double offset;
+};
+
 struct LogProbRequest {
   const int64_t* ids;
   float* results;  // log q + offset
@@ -106,8 +119,7 @@ struct LogProbRequest {
   [[noreturn]] static void raise_never_drawn(int64_t id);
 };
 
-// `seed` points to one value on the device.
-void draw_classes(SamplerTable sampler, const int64_t* seed, int64_t count, int64_t* ids);
+void draw_classes(SamplerTable sampler, DrawRequest request);
 void class_log_probs(SamplerTable sampler, LogProbRequest request);
 
 }  // namespace torch_ops

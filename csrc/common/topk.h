@@ -22,4 +22,15 @@ void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest requ
 void scan_logits(Table table, const void* shifts, const void* input, TopRequest request,
                  const int64_t* skipped, void* log_sums);
 
+struct LogSumGradients {
+  int64_t examples;
+  const int64_t* skipped;       // (examples,)
+  const void *log_sums, *grad;  // (examples,): scan_logits' results, and the gradient in them
+  void* input;                  // (examples, features)
+  void *weight, *bias;          // (classes, features) and (classes,). A null `bias` means neither is needed.
+};
+
+// The backward pass of those log-sum-exps, which makes the logits again.
+void log_sum_backward(Table table, const void* shifts, const void* input, LogSumGradients gradients);
+
 }  // namespace torch_ops

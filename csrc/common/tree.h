@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/losses.h"
+#include "common/random.h"
 #include "common/runtime.h"
 
 namespace torch_ops {
@@ -21,10 +22,11 @@ struct TreeBatch {
   HOST_DEVICE bool is_ignored(int64_t n) const { return target[n] == ignore_index; }
 
   // -1 if the path is empty.
+  HOST_DEVICE int64_t first_edge_of_class(int64_t id) const { return edge_above(classes - 1 + id, 0); }
   HOST_DEVICE int64_t first_edge(int64_t n) const {
     if (is_ignored(n)) return -1;
     check_id("target", target[n], classes);
-    return edge_above(classes - 1 + target[n], 0);
+    return first_edge_of_class(target[n]);
   }
 
   // -1 after the last edge. `steps` edges came before the new one.
@@ -34,8 +36,7 @@ struct TreeBatch {
   HOST_DEVICE int64_t edge_above(int64_t vertex, int64_t steps) const {
     if (!parent_edges) return vertex - 1;
     const int64_t edge = parent_edges[vertex];
-    check_value(edge == -1 || (edge >= 0 && edge < 2 * classes - 2 && steps < classes - 1),
-                "the tree's buffers are damaged: they do not form a tree");
+    check_value(edge == -1 || (edge >= 0 && edge < 2 * classes - 2 && steps < classes - 1), kDamagedTree);
     return edge;
   }
 };
@@ -53,19 +54,32 @@ void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs 
 void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
                           const int64_t* any_cut, GradientRows result);
 
-// Walks down from the root. CPU only.
+// Walks down from the root.
 struct TreeDescent {
   const int64_t* edge_vertices;  // (2V - 1,): where each edge leads, and then the root
   int64_t classes;
 
-  int64_t root() const { return vertex_at(2 * classes - 2); }
-  int64_t vertex_at(int64_t edge) const {
+  HOST_DEVICE int64_t root() const { return vertex_at(2 * classes - 2); }
+  HOST_DEVICE int64_t vertex_at(int64_t edge) const {
     const int64_t vertex = edge_vertices[edge];
     check_value(uint64_t(vertex) < uint64_t(2 * classes - 1), kDamagedTree);
     return vertex;
   }
   // Negative for an inner node.
-  int64_t class_of(int64_t vertex) const { return vertex - (classes - 1); }
+  HOST_DEVICE int64_t class_of(int64_t vertex) const { return vertex - (classes - 1); }
+
+  // The i-th of `count` classes drawn from the model whose logits are logit_at(node).
+  template <class LogitAt>
+  HOST_DEVICE int64_t draw(uint64_t seed, int64_t i, int64_t count, LogitAt logit_at) const {
+    int64_t vertex = root();
+    for (int64_t step = 0; class_of(vertex) < 0; ++step) {
+      check_value(step < classes, kDamagedTree);
+      const bool bit =
+          random_uniform(seed, uint64_t(step) * count + i) < math::sigmoid(double(logit_at(vertex)));
+      vertex = vertex_at(2 * vertex + bit);
+    }
+    return class_of(vertex);
+  }
 };
 
 // The log-probabilities of the two children of a node with this logit and log-probability.
@@ -76,12 +90,15 @@ HOST_DEVICE void child_log_probs(X logit, X log_prob, X (&children)[2]) {
   children[1] = log_prob - (math::relu(-logit) + shared);
 }
 
-// (N, V) log-probabilities. `biases` (V - 1,), if not null, stands in for the table's bias.
+// (N, V) log-probabilities on the CPU. `biases` (V - 1,), if not null, stands in for the table's bias.
 void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void* input, int64_t examples,
                    void* out);
 
-// (N, draws) classes from the model's distribution.
+// The same on CUDA, from the (N, V - 1) logits of ATen's product. `batch` has no targets.
+void leaf_log_probs(Dtype dtype, TreeBatch batch, const void* logits, void* out);
+
+// (N, draws) classes from the model's distribution. `seed` points to one value on the device.
 void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,
-                 uint64_t seed, int64_t* classes);
+                 const int64_t* seed, int64_t* classes);
 
 }  // namespace torch_ops

@@ -30,25 +30,18 @@ SIMD_INLINE void for_each_column(const RowUpdate& update, Body&& body) {
   }
 }
 
-// Rows lie far apart, so the hardware cannot guess the next. It does follow a long row once that has begun.
-template <class T>
-SIMD_INLINE void prefetch_row(const T* row, int64_t features) {
-  const char* bytes = reinterpret_cast<const char*>(row);
-  const int64_t size = std::min<int64_t>(features * sizeof(T), 1024);
-  for (int64_t offset = 0; offset < size; offset += 64) __builtin_prefetch(bytes + offset, 1);
-}
-
 template <class T, Rule kRule>
 SIMD_INLINE void prefetch(const RowStepper<T, kRule>& stepper, int64_t id) {
   const RowUpdate& update = stepper.update;
   if (uint64_t(id) >= uint64_t(update.rows)) return;
   const int64_t features = update.features, at = id * features;
-  prefetch_row(stepper.weight_at(id, 0), features);
-  if (simd::kIsHalf<T>) prefetch_row(update.remainder + at, features);
+  simd::prefetch_for_writing(stepper.weight_at(id, 0), features);
+  if (simd::kIsHalf<T>) simd::prefetch_for_writing(update.remainder + at, features);
   if (kRule == Rule::momentum || kRule == Rule::adamw)
-    prefetch_row(static_cast<Acc<T>*>(update.mean) + at, features);
-  if (kRule == Rule::adagrad || kRule == Rule::adamw) prefetch_row(stepper.squares() + at, features);
-  if (kRule == Rule::rowwise_adagrad) prefetch_row(stepper.squares() + id, 1);
+    simd::prefetch_for_writing(static_cast<Acc<T>*>(update.mean) + at, features);
+  if (kRule == Rule::adagrad || kRule == Rule::adamw)
+    simd::prefetch_for_writing(stepper.squares() + at, features);
+  if (kRule == Rule::rowwise_adagrad) simd::prefetch_for_writing(stepper.squares() + id, 1);
 }
 
 template <class T, Rule kRule>

@@ -50,8 +50,7 @@ void scan_logits(Table table, const void* shifts, const void* input, TopRequest 
   dispatch(table.dtype, [&]<class T> {
     using A = Acc<T>;
     const int64_t examples = request.examples, tiles = ceil_div(table.rows, kTileClasses);
-    const int64_t grain = grain_for(kTileClasses * (table.features + 16) * ceil_div(examples, 4));
-    const int64_t parts = std::clamp<int64_t>(tiles / grain, 1, thread_count());
+    const int64_t parts = std::clamp<int64_t>(tiles / tile_grain(table, examples), 1, thread_count());
     std::vector<Tally<A>> tallies(parts * examples);
     const auto scan_part = [&](int64_t part) {
       Tally<A>* const tally = tallies.data() + part * examples;

@@ -106,6 +106,14 @@ SIMD_INLINE void write(void* target, V values, int count) {
   }
 }
 
+// The start of a row is enough, since the hardware follows a long one once that has begun.
+template <class T>
+SIMD_INLINE void prefetch_for_writing(const T* row, int64_t count) {
+  const char* bytes = reinterpret_cast<const char*>(row);
+  const int64_t size = std::min<int64_t>(count * sizeof(T), 1024);
+  for (int64_t offset = 0; offset < size; offset += 64) __builtin_prefetch(bytes + offset, 1);
+}
+
 template <class T>
 constexpr bool kIsHalf = std::is_same_v<T, Half> || std::is_same_v<T, BFloat16>;
 // The lane type that load() gives and store() takes: halves widen to float.

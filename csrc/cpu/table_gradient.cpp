@@ -145,11 +145,13 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
           const int64_t from = starts[slot] - first, size = starts[slot + 1] - starts[slot],
                         row = row_of(slot);
           if (result.ids) {
-            result.ids[slot] = row;
+            result.name_slot(slot, row);
           } else {
             zero_rows(slot ? row_of(slot - 1) + 1 : 0, row);
           }
           const int64_t at = result.ids ? slot : row;
+          if (result.ids && slot + 4 < touched)
+            simd::prefetch_for_writing(weight + (slot + 4) * features, features);
           if (bias) bias[at] = T(sum_of(&biases[from], size));
           combine_rows(&sources[from], &weights[from], size, features, weight + at * features);
         }

@@ -32,8 +32,7 @@ void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void
   const std::vector<int64_t> order = nodes_from_root(tree);
   dispatch(table.dtype, [&]<class T> {
     using A = Acc<T>;
-    const int64_t grain = grain_for(kTileClasses * (table.features + 16) * ceil_div(examples, 4));
-    parallel_for(ceil_div(nodes, kTileClasses), grain, [&](int64_t begin, int64_t end) {
+    parallel_for(ceil_div(nodes, kTileClasses), tile_grain(table, examples), [&](int64_t begin, int64_t end) {
       TileLogits<T> product(table, examples);
       for (int64_t first = begin * kTileClasses; first < end * kTileClasses; first += kTileClasses) {
         product.load_classes(first, std::min(kTileClasses, nodes - first));

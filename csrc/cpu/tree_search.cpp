@@ -2,7 +2,6 @@
 // is exact although it skips each subtree whose bound is under the k-th best class found so far.
 #include "cpu/rows.h"
 
-#include "common/random.h"
 #include "cpu/best_classes.h"
 
 namespace torch_ops {
@@ -166,22 +165,17 @@ void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest requ
 }
 
 void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,
-                 uint64_t seed, int64_t* classes) {
+                 const int64_t* seed, int64_t* classes) {
   dispatch(table.dtype, [&]<class T> {
     const int64_t count = examples * draws;
     parallel_for(count, row_grain(table, 32), [&](int64_t begin, int64_t end) {
       RowList<T> list(table, 1);
       for (int64_t i = begin; i < end; ++i) {
-        int64_t vertex = tree.root();
-        for (int64_t step = 0; tree.class_of(vertex) < 0; ++step) {
-          check_value(step < tree.classes, kDamagedTree);
-          list.clear(), list.push(vertex);
+        classes[i] = tree.draw(*seed, i, count, [&](int64_t node) {
+          list.clear(), list.push(node);
           list.score(static_cast<const Acc<T>*>(input) + i / draws * table.features);
-          const bool bit =
-              random_uniform(seed, uint64_t(step) * count + i) < math::sigmoid(double(list.values()[0]));
-          vertex = tree.vertex_at(2 * vertex + bit);
-        }
-        classes[i] = tree.class_of(vertex);
+          return list.values()[0];
+        });
       }
     });
   });

@@ -4,8 +4,13 @@
 namespace torch_ops {
 namespace {
 
-__global__ void draw_classes_kernel(SamplerTable sampler, const int64_t* seed, int64_t count, int64_t* ids) {
-  if (const int64_t i = global_thread(); i < count) ids[i] = sampler.draw(sampler.scales(), *seed, i);
+__global__ void draw_classes_kernel(SamplerTable sampler, DrawRequest request) {
+  const int64_t i = global_thread();
+  if (i >= request.count) return;
+  const auto scales = sampler.scales();
+  const int64_t id = request.ids[i] =
+      sampler.settle(sampler.propose(scales, *request.seed, i), *request.seed, i);
+  if (request.log_counts) request.log_counts[i] = float(sampler.log_prob(scales, id) + request.offset);
 }
 
 __global__ void class_log_probs_kernel(SamplerTable sampler, LogProbRequest request) {
@@ -14,8 +19,8 @@ __global__ void class_log_probs_kernel(SamplerTable sampler, LogProbRequest requ
 
 }  // namespace
 
-void draw_classes(SamplerTable sampler, const int64_t* seed, int64_t count, int64_t* ids) {
-  launch(draw_classes_kernel, thread_each(count), sampler, seed, count, ids);
+void draw_classes(SamplerTable sampler, DrawRequest request) {
+  launch(draw_classes_kernel, thread_each(request.count), sampler, request);
 }
 
 void class_log_probs(SamplerTable sampler, LogProbRequest request) {

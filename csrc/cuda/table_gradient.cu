@@ -34,7 +34,7 @@ __device__ void write_sum(DeviceSortedTerms sorted, GradientRows result, int64_t
     return;
   }
   if (result.bias) static_cast<T*>(result.bias)[slot] = T(sum);
-  if (result.ids) result.ids[slot] = sorted.ids[position];
+  if (result.ids) result.name_slot(slot, sorted.ids[position]);
 }
 
 template <class T>

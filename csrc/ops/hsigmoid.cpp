@@ -11,7 +11,7 @@ struct TreeTensors {
   TreeTensors(const Tensor& x, const Tensor& given_target, const OptionalTensor& given_edges,
               const Table& table, int64_t ignore_index)
       : target(checked_contiguous("target", given_target, at::kLong, {x.size(0)}, x)),
-        parent_edges(checked_contiguous("tree", given_edges, at::kLong, {2 * table.rows + 1}, x)),
+        parent_edges(checked_edges(given_edges, table, x)),
         batch{read_pointer<int64_t>(parent_edges), table.rows + 1, read_pointer<int64_t>(target), x.size(0),
               ignore_index} {}
 };

@@ -61,8 +61,12 @@ std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::Tensor
   Tensor weight = allocate({slots, terms.features}, layout.type, here);
   Tensor bias = allocate(bias_shape(slots), layout.type, here);
   const Tensor indices = layout.sparse ? allocate({1, slots}, at::kLong, here) : Tensor();
-  const GradientRows result{float_dtype("dtype", weight), layout.table_rows, write_pointer(weight),
-                            layout.bias_dim ? write_pointer(bias) : nullptr, write_pointer<int64_t>(indices)};
+  // The bias gets indices of its own, since PyTorch may add a later gradient to either in place.
+  const Tensor bias_indices =
+      layout.sparse && layout.bias_dim ? allocate({1, slots}, at::kLong, here) : Tensor();
+  const GradientRows result{float_dtype("dtype", weight),    layout.table_rows,
+                            write_pointer(weight),           layout.bias_dim ? write_pointer(bias) : nullptr,
+                            write_pointer<int64_t>(indices), write_pointer<int64_t>(bias_indices)};
   if (TORCH_OPS_CUDA_KERNELS && !layout.sparse) weight.zero_(), bias.zero_();
   if (slots || !layout.sparse) sum_terms(terms, sorted, result);
   if (!layout.sparse) return {weight, bias};
@@ -72,9 +76,8 @@ std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::Tensor
                                                         values.options().layout(at::kSparse),
                                                         /*is_coalesced=*/true);
   };
-  // Each gets indices of its own, since PyTorch may add a later gradient to either in place.
   return {coo({layout.table_rows, terms.features}, indices, weight),
-          layout.bias_dim ? coo(bias_shape(layout.table_rows), indices.clone(), bias) : bias};
+          layout.bias_dim ? coo(bias_shape(layout.table_rows), bias_indices, bias) : bias};
 }
 
 namespace {

@@ -12,6 +12,11 @@ Table checked_table(const Tensor& weight, const OptionalTensor& bias, const Tens
 // `input` (examples, features), contiguous, in the type in which `weight` is summed.
 Tensor checked_input(const Tensor& input, const Tensor& weight);
 
+// Either buffer of the tree whose inner nodes are the table's rows.
+inline Tensor checked_edges(const OptionalTensor& edges, const Table& table, const Tensor& on_device_of) {
+  return checked_contiguous("tree", edges, at::kLong, {2 * table.rows + 1}, on_device_of);
+}
+
 struct GradientLayout {
   int64_t table_rows;
   at::ScalarType type;

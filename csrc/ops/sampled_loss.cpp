@@ -9,6 +9,8 @@
 namespace torch_ops {
 namespace {
 
+enum Objective { kNce, kSoftmax, kNegativeSampling };
+
 // out = a b, or out += a b, into a contiguous matrix. At these sizes the CPU's own product beats ATen's.
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
 #if TORCH_OPS_CUDA_KERNELS
@@ -28,14 +30,25 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, bool acc
 #endif
 }
 
+// On the host.
+bool is_one_nonzero_value(const Tensor& values) {
+  bool is_one = false;
+  dispatch_accumulator(float_dtype("input", values), [&]<class A> {
+    const A *first = read_pointer<A>(values), *end = first + values.numel();
+    is_one = first != end && *first != 0 && std::count(first, end, *first) == end - first;
+  });
+  return is_one;
+}
+
 // Returns the loss, then LossTensors' other four, then the ids and slopes of the shared negatives.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_forward_op(
     const Tensor& input, const Tensor& target, const Tensor& weight, const OptionalTensor& bias,
     const Tensor& negatives, const OptionalTensor& negative_log_count, const OptionalTensor& target_log_count,
     const OptionalTensor& mask, const OptionalTensor& sample_weight, int64_t ignore_index, int64_t reduction,
-    bool is_softmax, bool removes_hits, bool needs_direction) {
+    int64_t objective, bool removes_hits, bool needs_direction) {
   const CallScope scope(input);
   const Table table = checked_table(weight, bias, input);
+  TORCH_CHECK_VALUE(table.rows > 0, "weight must have a row per class, got shape ", weight.sizes());
   const Tensor x = checked_input(input, weight);
   const int64_t examples = x.size(0), per_example[] = {examples, -1};
   const bool is_shared = negatives.dim() == 1;
@@ -48,17 +61,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_forwa
   const Tensor negative_counts =
       checked_reals("negative_log_count", negative_log_count, negative_ids.sizes(), x);
   const Tensor kept = checked_contiguous("mask", mask, at::kBool, {examples, count}, x);
+  const bool is_corrected = objective != kNegativeSampling;
   const SampledBatch batch{examples,
                            target.dim() == 1 ? 1 : target.size(1),
                            count,
                            read_pointer<int64_t>(target_ids),
                            read_pointer<int64_t>(negative_ids),
-                           read_pointer(target_counts),
-                           read_pointer(negative_counts),
+                           is_corrected ? read_pointer(target_counts) : nullptr,
+                           is_corrected ? read_pointer(negative_counts) : nullptr,
                            read_pointer<uint8_t>(kept),
                            ignore_index,
                            is_shared,
-                           is_softmax,
+                           objective == kSoftmax,
                            removes_hits};
 
   const LossTensors out(x, batch.own_width(), needs_direction);
@@ -105,7 +119,12 @@ std::tuple<Tensor, Tensor, Tensor> sampled_backward_op(const Tensor& grad, const
         checked_contiguous("shared_slopes", shared_slopes, x.scalar_type(), {x.size(0), count}, x);
     whole_weight = allocate({count, terms.features}, x.scalar_type(), x);
     whole_bias = allocate({1, count}, x.scalar_type(), x);
-    if (needs_weight) multiply_into(whole_weight, noise.t(), step.scaled(x), false);
+    if (needs_weight) {
+      // A scale that all examples share is applied to the K sums, which spares a copy of the input.
+      const bool is_uniform = !TORCH_OPS_CUDA_KERNELS && is_one_nonzero_value(step.scales);
+      multiply_into(whole_weight, noise.t(), is_uniform ? x : step.scaled(x), false);
+      terms.whole_scale = is_uniform ? read_pointer(step.scales) : nullptr;
+    }
     multiply_into(whole_bias, step.scales.unsqueeze(0), noise, false);
     terms.whole_count = count, terms.whole_ids = read_pointer<int64_t>(ids);
     terms.whole_weight = read_pointer(whole_weight), terms.whole_bias = read_pointer(whole_bias);

@@ -1,4 +1,4 @@
-// Top-k, sampling and the passes over a whole table. On a GPU these run on ATen's matrix products instead.
+// Top-k and the passes over a whole table. On a GPU these run on ATen's matrix products instead.
 #include "common/topk.h"
 #include "ops/rows.h"
 
@@ -28,43 +28,16 @@ struct TopTensors {
   }
 };
 
-Tensor checked_edges(const Tensor& edge_vertices, const Table& table, const Tensor& x) {
-  return checked_contiguous("tree", edge_vertices, at::kLong, {2 * table.rows + 1}, x);
-}
-
 std::tuple<Tensor, Tensor> tree_topk_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                                         const Tensor& /*parent_edges*/, const Tensor& edge_vertices,
                                         int64_t k, const OptionalTensor& exclude) {
   const CallScope scope(input);
   const Table table = checked_table(weight, bias, input);
-  const Tensor x = checked_input(input, weight), edges = checked_edges(edge_vertices, table, x);
+  const Tensor x = checked_input(input, weight);
+  const Tensor edges = checked_edges(edge_vertices, table, x);
   const TopTensors top(x, k, exclude, table.rows + 1);
   tree_topk(table, {read_pointer<int64_t>(edges), table.rows + 1}, read_pointer(x), top.request);
   return {top.values, top.classes};
-}
-
-Tensor tree_log_prob_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                        const Tensor& /*parent_edges*/, const Tensor& edge_vertices) {
-  const CallScope scope(input);
-  const Table table = checked_table(weight, bias, input);
-  const Tensor x = checked_input(input, weight), edges = checked_edges(edge_vertices, table, x);
-  const Tensor biases = bias ? checked_reals("bias", bias, bias->sizes(), x) : Tensor();
-  Tensor out = allocate({x.size(0), table.rows + 1}, x.scalar_type(), x);
-  tree_log_prob(table, {read_pointer<int64_t>(edges), table.rows + 1}, read_pointer(biases), read_pointer(x),
-                x.size(0), write_pointer(out));
-  return out;
-}
-
-Tensor tree_sample_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
-                      const Tensor& edge_vertices, const Tensor& seed, int64_t draws) {
-  const CallScope scope(input);
-  const Table table = checked_table(weight, bias, input);
-  const Tensor x = checked_input(input, weight), edges = checked_edges(edge_vertices, table, x);
-  check_tensor("seed", seed, at::kLong, {}, x);
-  Tensor classes = allocate({x.size(0), draws}, at::kLong, x);
-  tree_sample(table, {read_pointer<int64_t>(edges), table.rows + 1}, read_pointer(x), x.size(0), draws,
-              *read_pointer<int64_t>(seed), write_pointer<int64_t>(classes));
-  return classes;
 }
 
 std::tuple<Tensor, Tensor, Tensor> scan_logits_op(const Tensor& input, const Tensor& weight,
@@ -82,13 +55,33 @@ std::tuple<Tensor, Tensor, Tensor> scan_logits_op(const Tensor& input, const Ten
   return {top.values, top.classes, log_sums};
 }
 
+std::tuple<Tensor, Tensor, Tensor> log_sum_backward_op(const Tensor& grad, const Tensor& input,
+                                                       const Tensor& weight, const OptionalTensor& bias,
+                                                       const Tensor& skipped, const Tensor& log_sums,
+                                                       bool needs_table) {
+  const CallScope scope(grad);
+  const Table table = checked_table(weight, std::nullopt, grad);
+  const Tensor x = checked_input(input, weight), shifts = checked_reals("bias", bias, {table.rows}, x);
+  const Tensor scales = checked_reals("grad", grad, {x.size(0)}, x),
+               sums = checked_reals("log_sums", log_sums, {x.size(0)}, x);
+  const Tensor skipped_ids = checked_contiguous("skipped", skipped, at::kLong, {x.size(0)}, x);
+  const int64_t rows = needs_table ? table.rows : 0;
+  const Tensor grad_input = allocate(x.sizes(), x.scalar_type(), x),
+               grad_weight = allocate({rows, table.features}, x.scalar_type(), x),
+               grad_bias = allocate({rows}, x.scalar_type(), x);
+  log_sum_backward(
+      table, read_pointer(shifts), read_pointer(x),
+      {x.size(0), read_pointer<int64_t>(skipped_ids), read_pointer(sums), read_pointer(scales),
+       write_pointer(grad_input), write_pointer(grad_weight), rows ? write_pointer(grad_bias) : nullptr});
+  return {grad_input.to(input.scalar_type()), grad_weight.to(weight.scalar_type()), grad_bias};
+}
+
 }  // namespace
 
 TORCH_OPS_KERNELS(m) {
   m.impl("_scan_logits", &scan_logits_op);
-  m.impl("_tree_log_prob", &tree_log_prob_op);
+  m.impl("_log_sum_backward", &log_sum_backward_op);
   m.impl("_tree_topk", &tree_topk_op);
-  m.impl("_tree_sample", &tree_sample_op);
 }
 
 }  // namespace torch_ops

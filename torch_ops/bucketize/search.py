@@ -162,6 +162,8 @@ def batch_bucketize(feature: Tensor, indices: Tensor, boundaries: Tensor, length
     Returns:
         `(*, F)`, int32: how many boundaries of list f lie below `feature[..., indices[f]]`.
     """
+    if (buckets := _batch_bucketize.attempt(feature, indices, boundaries, lengths, True)) is not None:
+        return buckets
     check_layout(indices, boundaries, lengths)
     check_feature(feature, boundaries)
     return _batch_bucketize(feature, indices, boundaries, lengths, True)

@@ -94,9 +94,9 @@ def _aten_tree_topk(
         else checked_ids(exclude, classes, -1, "exclude")
     )
     size = max(block_size(input, 2 * classes), 4)
-    model = weight, bias, parent_edges, edge_vertices
+    model = weight, None if bias is None else bias.to(weight.dtype), parent_edges, edge_vertices
     found = [
-        best_of(without_classes(tree_log_prob.aten(rows, *model), excluded), None, k)
+        best_of(without_classes(tree_log_prob(rows, *model), excluded), None, k)
         for rows, excluded in zip(input.split(size), exclude.expand(len(input), -1).split(size))
     ]
     return torch.cat([values for values, _ in found]), torch.cat([ids for _, ids in found])

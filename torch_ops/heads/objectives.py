@@ -6,12 +6,15 @@ import numbers
 import torch
 from torch import Tensor
 
+from ..losses import sampled
 from ..sampling import InBatchSampler, Sampler
 from .sampled import SampledHead
 
 
 class NCE(SampledHead):
     """Noise-contrastive estimation: see `nce_loss`, and `SampledHead` for the arguments."""
+
+    objective = sampled.NCE
 
     def log_count_shift(self) -> float:
         # NCE needs logits that start out normalised. Without a bias, a fixed -log V does that.
@@ -25,7 +28,7 @@ class SampledSoftmax(SampledHead):
     a cosine, and requires a temperature.
     """
 
-    is_softmax = True
+    objective = sampled.SOFTMAX
 
     def __init__(
         self,
@@ -75,6 +78,8 @@ class NegativeSampling(SampledHead):
 
     Its logits learn `log p - log q` up to a constant, so `log_prob` adds the sampler's `log q` back.
     """
+
+    objective = sampled.NEGATIVE_SAMPLING
 
     def __init__(
         self,

@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import accumulator_dtype, check_integer
+from ..checks import accumulator_dtype, check_integer, check_tensor
 from ..ids import checked_ids, may_look
 from ..losses import conventions
-from ..losses.conventions import as_rows, check_table, check_target
-from ..losses.sampled import sampled_loss
+from ..losses.conventions import IDS, as_rows, check_table, check_target
+from ..losses.sampled import check_and_run, sampled_loss
 from ..randomness import random_uniform
 from ..rows import lookup_rows, row_logits
 from ..sampling import Candidates, Sampler, UniformSampler
@@ -33,7 +33,7 @@ class SampledHead(Head):
         sparse: the training loss gives gradients that hold only the rows it used.
     """
 
-    is_softmax = False
+    objective: int
     temperature: float | None = None
     normalize = False
     is_sharded = False
@@ -207,6 +207,10 @@ class SampledHead(Head):
             )
             return conventions.shaped_like_examples(total, input)
         weight, bias, sparse, ignore_index = self.weight, self.bias, self.sparse, self.ignore_index
+        if self.temperature is None and not self.is_sharded and not self.multi_target:
+            check_tensor("target", target, IDS)  # All that the draw needs.
+            options = False, False, sample_weight, ignore_index, self.reduction, sparse
+            return check_and_run(self.objective, input, target, weight, bias, self.draw(target), *options)
         check_table(input, weight, bias, sparse)
         check_target(input, target, self.multi_target)
         candidates = self.draw(target)
@@ -217,7 +221,7 @@ class SampledHead(Head):
             weight, bias = self._rows(ids)
             weight, sparse, ignore_index = _unit_rows(weight) if self.normalize else weight, False, -1
         options = self.multi_target, False, sample_weight, ignore_index, self.reduction, sparse
-        return sampled_loss(self.is_softmax, input, target, weight, bias, candidates, *options)
+        return sampled_loss(self.objective, input, target, weight, bias, candidates, *options)
 
     def _rows(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight and bias at the ids of `renumbered`, in the accumulator's dtype."""
@@ -278,12 +282,13 @@ class SampledHead(Head):
     def _logits_and_log_sum(self, query: Tensor, ids: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
         """The logits of held rows `ids` (N, T), 0 for -1, and the log-sum-exp of all but `skipped` (N,)."""
         weight, bias = self._exact_table()
+        log_sum = log_sum_of_others(query, weight, bias, skipped)
         # Sparse, so that autograd adds these few rows to the dense gradient of the log-sum, and makes no second.
-        # On a GPU that would wait for the device.
+        # It does that in place only if they arrive first, hence the order. On a GPU they would cost a wait.
         logits = row_logits(query, ids, weight, None, True, may_look(query))
         if bias is not None:
             logits = logits + lookup_rows(bias, ids.flatten(), False).view(ids.shape)
-        return logits, log_sum_of_others(query, weight, bias, skipped)
+        return logits, log_sum
 
     def _log_prob(self, input: Tensor) -> Tensor:
         return all_logits(self._query(input), *self._exact_table()).log_softmax(1)

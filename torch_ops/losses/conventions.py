@@ -16,11 +16,27 @@ from ..checks import (
     check_tensor,
 )
 from ..ids import masked
+from ..native import PLAIN_TENSORS
 from ..rows import fake_table_gradient
 
 REDUCTIONS = ("none", "mean", "sum")  # Operators take the position.
 NONE, MEAN = 0, 1
 IDS = (torch.int64,)
+
+
+def may_attempt(
+    input: Tensor, weight: Tensor, bias: Tensor | None, ignore_index: int, reduction: str, sparse: bool
+) -> bool:
+    """Whether a loss's arguments need no reshaping, and keep the rules that `Operator.attempt` cannot check."""
+    return (
+        type(input) in PLAIN_TENSORS
+        and type(weight) in PLAIN_TENSORS
+        and input.dim() == 2
+        and input.dtype == weight.dtype
+        and type(ignore_index) is int
+        and reduction in REDUCTIONS
+        and (not sparse or (weight.is_leaf and (bias is None or (isinstance(bias, Tensor) and bias.is_leaf))))
+    )
 
 
 def check_table(input: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool = False) -> None:

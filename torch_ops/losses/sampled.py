@@ -11,7 +11,9 @@ from ..native import Kernel, Operator, backward_through, needs_aten_backward, us
 from ..rows import aten_row_logits, lookup_rows, row_logits
 from ..sampling.candidates import Candidates, used_ids
 from . import conventions
-from .conventions import IDS, as_rows, needed_gradients, reduce_losses, softplus
+from .conventions import IDS, REDUCTIONS, as_rows, may_attempt, needed_gradients, reduce_losses, softplus
+
+NCE, SOFTMAX, NEGATIVE_SAMPLING = range(3)  # as in csrc/ops/sampled_loss.cpp
 
 
 def nce_loss(
@@ -44,9 +46,8 @@ def nce_loss(
         reduction: "none", "sum", or "mean" over the examples that are not ignored.
         sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
     """
-    _check(input, target, weight, bias, candidates, multi_target, sparse)
     options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(False, input, target, weight, bias, candidates, *options)
+    return check_and_run(NCE, input, target, weight, bias, candidates, *options)
 
 
 def negative_sampling_loss(
@@ -64,11 +65,8 @@ def negative_sampling_loss(
     sparse: bool = False,
 ) -> Tensor:
     """Word2vec's loss: `nce_loss` on the logits as they are. The candidates' log counts are not used."""
-    _check(input, target, weight, bias, candidates, multi_target, sparse)
     options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(
-        False, input, target, weight, bias, Candidates(candidates.negatives, mask=candidates.mask), *options
-    )
+    return check_and_run(NEGATIVE_SAMPLING, input, target, weight, bias, candidates, *options)
 
 
 def sampled_softmax_loss(
@@ -86,9 +84,8 @@ def sampled_softmax_loss(
     sparse: bool = False,
 ) -> Tensor:
     """`logsumexp(l over targets and negatives) - mean_targets l`. See `nce_loss` for `l` and the arguments."""
-    _check(input, target, weight, bias, candidates, multi_target, sparse)
     options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(True, input, target, weight, bias, candidates, *options)
+    return check_and_run(SOFTMAX, input, target, weight, bias, candidates, *options)
 
 
 def sampled_logits(
@@ -155,8 +152,38 @@ def _check(
         check_shape("mask", mask, (*input.shape[:-1], negatives.shape[-1]))
 
 
+def check_and_run(
+    objective: int,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    candidates: Candidates,
+    multi_target: bool,
+    removes_hits: bool,
+    sample_weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    sparse: bool,
+) -> Tensor:
+    """`sampled_loss` for unchecked arguments."""
+    if (
+        may_attempt(input, weight, bias, ignore_index, reduction, sparse)
+        and isinstance(candidates, Candidates)
+        and isinstance(target, Tensor)
+        and target.dim() == (2 if multi_target else 1)
+    ):
+        codes = ignore_index, REDUCTIONS.index(reduction), objective, removes_hits, sparse
+        loss = _sampled_loss.attempt(input, target, weight, bias, *candidates, sample_weight, *codes)
+        if loss is not None:
+            return loss
+    _check(input, target, weight, bias, candidates, multi_target, sparse)
+    options = multi_target, removes_hits, sample_weight, ignore_index, reduction, sparse
+    return sampled_loss(objective, input, target, weight, bias, candidates, *options)
+
+
 def sampled_loss(
-    is_softmax: bool,
+    objective: int,
     input: Tensor,
     target: Tensor,
     weight: Tensor,
@@ -193,37 +220,55 @@ def sampled_loss(
         conventions.flat_sample_weight(input, sample_weight),
         ignore_index,
         conventions.reduction_code(reduction, ignore_index),
-        is_softmax,
+        objective,
         removes_hits,
         sparse,
     )
     return conventions.shaped_like_examples(loss, input)
 
 
+def _corrected(logits: Tensor, log_count: Tensor | None) -> Tensor:
+    if log_count is None:
+        return logits
+    return logits - log_count.masked_fill(log_count == -torch.inf, 0).to(logits.dtype)
+
+
 def _candidate_logits(
-    input: Tensor, target: Tensor, negatives: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool
+    input: Tensor,
+    target: Tensor,
+    negatives: Tensor,
+    negative_log_count: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    sparse: bool,
 ) -> tuple[Tensor, Tensor]:
-    """(N, T) and (N, K). Each table is looked up once, since adding sparse gradients would repeat rows."""
+    """The targets' logits (N, T), and the negatives' corrected ones (N, K).
+
+    Each table is looked up once, since adding sparse gradients would repeat rows.
+    """
     if negatives.dim() == 2:
         logits = aten_row_logits(input, torch.cat([target, negatives], 1), weight, bias, True, sparse)
-        return logits[:, : target.shape[1]], logits[:, target.shape[1] :]
+        true, noise = logits.split([target.shape[1], negatives.shape[1]], 1)
+        return true, _corrected(noise, negative_log_count)
     ids, sizes = torch.cat([target.flatten(), negatives]), [target.numel(), negatives.shape[0]]
     target_rows, negative_rows = lookup_rows.aten(weight, ids, sparse).split(sizes)
     input = input.to(accumulator_dtype(weight.dtype))
     if (is_target := where_present(target)) is not None:
         input = masked(input, is_target.any(1, keepdim=True))
-    true = (target_rows.view(*target.shape, weight.shape[1]) * input[:, None]).sum(2)
-    if bias is None:
-        return true, input @ negative_rows.T
-    target_bias, negative_bias = lookup_rows.aten(bias, ids, sparse).flatten().split(sizes)
-    return true + target_bias.view(target.shape), torch.addmm(negative_bias, input, negative_rows.T)
+    biases = input.new_zeros(ids.shape) if bias is None else lookup_rows.aten(bias, ids, sparse).flatten()
+    target_bias, negative_bias = biases.split(sizes)
+    true = (target_rows.view(*target.shape, weight.shape[1]) * input[:, None]).sum(2) + target_bias.view(
+        target.shape
+    )
+    return true, torch.addmm(_corrected(negative_bias, negative_log_count), input, negative_rows.T)
 
 
-def _corrected(logits: Tensor, log_count: Tensor | None, present: Tensor | None) -> Tensor:
-    """Absent entries get a finite stand-in for -inf, which adds nothing and has no NaN derivative."""
-    if log_count is not None:
-        logits = logits - log_count.masked_fill(log_count == -torch.inf, 0).to(logits.dtype)
-    return masked(logits, present, torch.finfo(logits.dtype).min / 4)
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    """Over dimension 1. Unlike `logsumexp`, it keeps the powers, which spares the backward pass two sweeps."""
+    if not logits.shape[1]:
+        return logits.logsumexp(1)
+    peak = logits.detach().amax(1, keepdim=True).nan_to_num()
+    return (logits - peak).exp_().sum(1).log() + peak[:, 0]
 
 
 def _aten_sampled_loss(
@@ -238,10 +283,12 @@ def _aten_sampled_loss(
     sample_weight: Tensor | None,
     ignore_index: int,
     reduction: int,
-    is_softmax: bool,
+    objective: int,
     removes_hits: bool,
     sparse: bool,
 ) -> Tensor:
+    if objective == NEGATIVE_SAMPLING:
+        negative_log_count = target_log_count = None
     if target.dim() == 1:
         target, target_log_count = (
             target[:, None],
@@ -249,16 +296,18 @@ def _aten_sampled_loss(
         )
     target, negatives, kept = used_ids(target, negatives, mask, removes_hits, ignore_index, weight.shape[0])
     is_target = where_present(target) if target.shape[1] == 1 else target >= 0
-    true, noise = _candidate_logits(input, target, negatives, weight, bias, sparse)
-    true, noise = _corrected(true, target_log_count, is_target), _corrected(noise, negative_log_count, kept)
-    if not is_softmax:
+    true, noise = _candidate_logits(input, target, negatives, negative_log_count, weight, bias, sparse)
+    # Absent entries get a finite stand-in for -inf, which adds nothing and has no NaN derivative.
+    lowest = torch.finfo(true.dtype).min / 4
+    true, noise = masked(_corrected(true, target_log_count), is_target, lowest), masked(noise, kept, lowest)
+    if objective != SOFTMAX:
         losses = masked(softplus(-true), is_target).sum(1) + softplus(noise).sum(1)
     elif is_target is None or true.shape[1] == 1:
-        losses = softplus(noise.logsumexp(1) - true[:, 0])  # This form keeps a tiny loss accurate.
+        losses = softplus(_log_sum_exp(noise) - true[:, 0])  # This form keeps a tiny loss accurate.
     else:
         true_sum = true.logsumexp(1)
         spread = torch.where(is_target, true_sum[:, None] - true, 0).sum(1) / is_target.sum(1).clamp(min=1)
-        losses = softplus(noise.logsumexp(1) - true_sum) + spread
+        losses = softplus(_log_sum_exp(noise) - true_sum) + spread
     return reduce_losses(losses, None if is_target is None else is_target.any(1), sample_weight, reduction)
 
 
@@ -276,7 +325,7 @@ def _fake_forward(
 _ARGUMENTS = (
     "Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor negatives, Tensor? negative_log_count,"
     " Tensor? target_log_count, Tensor? mask, Tensor? sample_weight, int ignore_index, int reduction,"
-    " bool is_softmax, bool removes_hits"
+    " int objective, bool removes_hits"
 )
 
 _forward = Kernel(

@@ -2,6 +2,7 @@
 
 from .backends import backend, use_backend, uses_kernels
 from .registration import (
+    PLAIN_TENSORS,
     Kernel,
     Operator,
     backward_through,
@@ -12,6 +13,7 @@ from .registration import (
 )
 
 __all__ = [
+    "PLAIN_TENSORS",
     "Kernel",
     "Operator",
     "backend",

@@ -27,6 +27,7 @@ _REVISION = zlib.crc32(
 # The older vmap, which `is_grads_batched` and vectorised Jacobians use.
 _VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")
 _is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _define(schema: str) -> tuple[str, Any]:
@@ -58,6 +59,17 @@ def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """One meta tensor sends a call to its fake, whose uninitialised results must not pass for real ones."""
+
+    def run(*args: Any) -> Any:
+        if not args[0].is_meta and any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
+            raise ValueError(f"all tensors must be on device {args[0].device}, got one on meta")
+        return fake(*args)
+
+    return run
+
+
 class Kernel:
     """A private operator with no gradient, which `torch.compile` treats as one opaque step.
 
@@ -77,7 +89,8 @@ class Kernel:
         self._aten = without_autocast(aten) if aten else None
         self._has_vmap_rule = vmap is not None
         _LIBRARY.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
-        torch.library.register_fake(self.op, fake, lib=_LIBRARY)
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # The default boxes every call.
+        torch.library.register_fake(self.op, _on_one_device(fake), lib=_LIBRARY)
         if vmap:
             torch.library.register_vmap(self.op, vmap, lib=_LIBRARY)
 
@@ -93,10 +106,11 @@ class Kernel:
     def _load_or_fall_back(self, *args: Any) -> Any:
         """Runs while the device has no kernel, as when an exported program is a process's first call."""
         device = args[0].device
-        if uses_kernels(args[0]) and self.op.has_kernel_for_dispatch_key(
-            getattr(torch.DispatchKey, device.type.upper())
-        ):
-            return self.op(*args)
+        if uses_kernels(args[0]):
+            key = getattr(torch.DispatchKey, device.type.upper())
+            if self.op.has_kernel_for_dispatch_key(key):
+                # By key, since a sparse argument or one on another device would lead back here.
+                return self.op.redispatch(torch.DispatchKeySet(key), *args)
         if self._aten is None:
             raise RuntimeError(
                 f"{self.op} needs the {device.type} kernels, which are not in use. "
@@ -158,13 +172,32 @@ class Operator:
             return _run_eagerly(self, *args)
         return self._compiled_aten_op(*args) if backends.mode == "aten" else self._compiled_op(*args)
 
+    def attempt(self, *args: Any) -> Any:
+        """The result for unchecked arguments, or None if the kernels are not in use or refuse them.
+
+        The bindings check shapes, dtypes and devices anyway, and doing so in Python too adds up to a tenth to a small
+        call. So a caller that meets the rules that they do not know tries this first. On None it runs its own
+        checks, which word the error, and calls the operator.
+        """
+        if is_compiling() or type(args[0]) not in PLAIN_TENSORS:
+            return None
+        try:
+            return self._run_kernels(args)
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            return None
+
     def _run(self, *args: Any) -> Any:
+        result = self._run_kernels(args)
+        return self._run_aten(*args) if result is None else result
+
+    def _run_kernels(self, args: tuple[Any, ...]) -> Any:
+        """None for a call that ATen must serve."""
         if is_transformed() or not uses_kernels(args[0]):
-            return self._run_aten(*args)
+            return None
         if torch.is_grad_enabled() and _any_requires_grad(*args):
             for position in self._constants:
                 if args[position] is not None and args[position].requires_grad:
-                    return self._run_aten(*args)
+                    return None
             return self._apply(*args)
         return self._infer(*args)
 

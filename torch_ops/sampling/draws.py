@@ -1,6 +1,7 @@
-"""The two kernels behind every sampler, with ATen versions that make the same draws."""
+"""The kernels behind every sampler, with ATen versions that make the same draws."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,4 +101,39 @@ class_log_probs = Kernel(
     " int? ignore_index, bool must_be_drawable) -> Tensor",
     fake=lambda ids, *_: ids.new_empty(ids.shape, dtype=torch.float32),
     aten=_aten_class_log_probs,
+)
+
+
+def _aten_draw_candidates(
+    seed: Tensor,
+    target: Tensor,
+    table: Tensor,
+    distribution: int,
+    classes: int,
+    shape: list[int],
+    offset: float,
+    ignore_index: int,
+    must_be_drawable: bool,
+    needs_log_counts: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    source = table, distribution, classes
+    target_log_count = _aten_class_log_probs(target, *source, offset, ignore_index, must_be_drawable)
+    negatives = _aten_draw_classes(seed, *source, shape)
+    if not needs_log_counts:
+        return negatives, target_log_count.new_empty(0), target_log_count
+    return negatives, _aten_class_log_probs(negatives, *source, offset, None, False), target_log_count
+
+
+def _fake_draw_candidates(seed: Tensor, target: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
+    shape, target_log_count = args[3], target.new_empty(target.shape, dtype=torch.float32)
+    return seed.new_empty(shape), target_log_count.new_empty(shape if args[-1] else 0), target_log_count
+
+
+# Both of those in one call: the negatives, their log counts (empty unless needed), and the targets'.
+draw_candidates = Kernel(
+    "_draw_candidates(Tensor seed, Tensor target, Tensor table, int distribution, SymInt classes,"
+    " SymInt[] shape, float offset, int ignore_index, bool must_be_drawable, bool needs_log_counts)"
+    " -> (Tensor, Tensor, Tensor)",
+    fake=_fake_draw_candidates,
+    aten=_aten_draw_candidates,
 )

@@ -14,7 +14,7 @@ from ..randomness import draw_seed
 from ..structure import Counts, Structure, as_array, checked_counts
 from . import tables
 from .candidates import Candidates
-from .draws import class_log_probs, draw_classes, never_drawn
+from .draws import class_log_probs, draw_candidates, draw_classes, never_drawn
 
 
 class Sampler(Structure):
@@ -126,16 +126,22 @@ class _TableSampler(Sampler):
         shift: float | None = 0.0,
         must_be_drawable: bool = False,
     ) -> Candidates:
-        source = self._table_for(target, "target"), self.distribution, self.num_classes
-        offset = math.log(num_negatives) + (shift or 0.0)
-        target_log_count = class_log_probs(target, *source, offset, ignore_index, must_be_drawable)
         examples = () if shared else target.shape[:-1] if multi_target else target.shape
-        negatives = draw_classes(draw_seed(target.device, generator), *source, (*examples, num_negatives))
+        negatives, negative_log_count, target_log_count = draw_candidates(
+            draw_seed(target.device, generator),
+            target,
+            self._table_for(target, "target"),
+            self.distribution,
+            self.num_classes,
+            (*examples, num_negatives),
+            math.log(num_negatives) + (shift or 0.0),
+            ignore_index,
+            must_be_drawable,
+            shift is not None,
+        )
         if shift is None:
             return Candidates(negatives)
-        return Candidates(
-            negatives, class_log_probs(negatives, *source, offset, None, False), target_log_count
-        )
+        return Candidates(negatives, negative_log_count, target_log_count)
 
 
 _TABLE_NAMES = {
