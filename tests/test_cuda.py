@@ -25,7 +25,12 @@ with torch_ops.use_backend("native"):
 print(*sorted(kernels("CPU") - kernels("CUDA")))
 """
 # On a GPU these run on ATen's products and sorts.
-CPU_ONLY = {"torch_ops::_log_sum_backward", "torch_ops::_scan_logits", "torch_ops::_tree_topk"}
+CPU_ONLY = {
+    "torch_ops::_all_logits",
+    "torch_ops::_log_sum_backward",
+    "torch_ops::_scan_logits",
+    "torch_ops::_tree_topk",
+}
 
 
 def test_nvcc_builds_links_and_registers_every_kernel():

@@ -158,6 +158,9 @@ def test_log_prob_nll_and_eval_loss_agree(device, kind, dtype):
     )
     target[0, 0], scale = -100, torch.rand(2, 4, device=device)
     log_prob = head(input)
+    with torch.no_grad():
+        assert_accurate(head(input), log_prob)
+    assert_accurate(log_prob.gather(-1, head.predict(input)[..., None])[..., 0], log_prob.amax(-1))
     assert_accurate(log_prob.exp().sum(-1), torch.ones(2, 4))
     expected = F.nll_loss(log_prob.transpose(1, 2), target, reduction="none")
     assert_accurate(head.nll(input, target), expected)
@@ -331,8 +334,9 @@ def test_per_example_gradients(device, kind):
 
 
 @pytest.mark.kernels
-def test_tree_search_survives_bad_arguments_through_torch_ops():
-    head, input = trained("tree", 3, 200, 0.01), torch.randn(20, 3)
+@pytest.mark.parametrize("kind", ["tree", "nce"])
+def test_searches_survive_bad_arguments_through_torch_ops(kind):
+    head, input = trained(kind, 3, 200, 0.01), torch.randn(20, 3)
     assert_survives_bad_arguments(lambda: (head.topk(input, 2, exclude=torch.arange(2)), head.sample(input)))
 
 

@@ -1,4 +1,4 @@
-// Exact searches for the best classes, which never hold N x V values. CPU only.
+// Passes over a whole table. All but all_logits never hold N x V values. CPU only.
 #pragma once
 
 #include "common/tree.h"
@@ -22,6 +22,10 @@ void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest requ
 void scan_logits(Table table, const void* shifts, const void* input, TopRequest request,
                  const int64_t* skipped, void* log_sums);
 
+// All (examples, rows) logits, with `stride` between the examples, and `shifts` as above.
+void all_logits(Table table, const void* shifts, const void* input, int64_t examples, void* out,
+                int64_t stride);
+
 struct LogSumGradients {
   int64_t examples;
   const int64_t* skipped;       // (examples,)
@@ -30,7 +34,7 @@ struct LogSumGradients {
   void *weight, *bias;          // (classes, features) and (classes,). A null `bias` means neither is needed.
 };
 
-// The backward pass of those log-sum-exps, which makes the logits again.
+// The backward pass of scan_logits' log-sum-exps, which makes the logits again.
 void log_sum_backward(Table table, const void* shifts, const void* input, LogSumGradients gradients);
 
 }  // namespace torch_ops

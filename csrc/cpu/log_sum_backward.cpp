@@ -25,13 +25,6 @@ void make_shares(A* logits, const A* shifts, int64_t first, int64_t count, const
     logits[skipped - first] = 0;
 }
 
-template <class A>
-void add_to(A* total, const A* values, int64_t count) {
-  simd::for_each_vector<A>(count, [&](int64_t j, int lanes) SIMD_LAMBDA {
-    simd::store(total + j, simd::load(total + j, lanes) + simd::load(values + j, lanes), lanes);
-  });
-}
-
 // Writes the table's gradient for tiles [begin, end), and their part of the input's to `grad_input`.
 template <class T, class A = Acc<T>>
 void backward_tiles(const Table& table, const A* shifts, const A* input, const LogSumGradients& gradients,

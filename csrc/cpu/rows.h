@@ -18,6 +18,13 @@ SIMD_INLINE A sum_of(const A* values, int64_t count) {
   return simd::sum(sum);
 }
 
+template <class A>
+SIMD_INLINE void add_to(A* total, const A* values, int64_t count) {
+  simd::for_each_vector<A>(count, [&](int64_t j, int lanes) SIMD_LAMBDA {
+    simd::store(total + j, simd::load(total + j, lanes) + simd::load(values + j, lanes), lanes);
+  });
+}
+
 // out[j] = x . rows[j], for Count rows that share each load of x.
 template <int Count, class T>
 SIMD_INLINE void dot_block(const Acc<T>* x, const T* const* rows, int64_t features, Acc<T>* out) {

@@ -51,9 +51,7 @@ A softmax_loss(std::span<A> targets, std::span<A> negatives) {
 
 template <class A>
 void correct_shared_logits(const SampledBatch& batch, int64_t n, const A* shifts, std::span<A> logits) {
-  simd::for_each_vector<A>(logits.size(), [&](int64_t k, int lanes) SIMD_LAMBDA {
-    simd::store(&logits[k], simd::load(&logits[k], lanes) + simd::load(shifts + k, lanes), lanes);
-  });
+  add_to(logits.data(), shifts, logits.size());
   if (!batch.mask && !batch.removes_hits) return;
   // Masks are nearly all true, so memchr finds the few drops faster than a test of each negative.
   const uint8_t* mask = batch.mask ? batch.mask + n * batch.negatives : nullptr;

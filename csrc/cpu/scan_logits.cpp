@@ -45,6 +45,28 @@ struct Tally {
 
 }  // namespace
 
+void all_logits(Table table, const void* shifts, const void* input, int64_t examples, void* out,
+                int64_t stride) {
+  dispatch(table.dtype, [&]<class T> {
+    using A = Acc<T>;
+    parallel_for(
+        ceil_div(table.rows, kTileClasses), tile_grain(table, examples), [&](int64_t begin, int64_t end) {
+          TileLogits<T> product(table, examples);
+          for (int64_t first = begin * kTileClasses; first < end * kTileClasses; first += kTileClasses) {
+            const int64_t count = std::min(kTileClasses, table.rows - first);
+            product.load_classes(first, count);
+            for (int64_t start = 0; start < examples; start += kTileExamples) {
+              const int64_t size = std::min(kTileExamples, examples - start);
+              A* const logits = static_cast<A*>(out) + start * stride + first;
+              product.multiply(static_cast<const A*>(input) + start * table.features, size, logits, stride);
+              for (int64_t n = 0; shifts && n < size; ++n)
+                add_to(logits + n * stride, static_cast<const A*>(shifts) + first, count);
+            }
+          }
+        });
+  });
+}
+
 void scan_logits(Table table, const void* shifts, const void* input, TopRequest request,
                  const int64_t* skipped, void* log_sums) {
   dispatch(table.dtype, [&]<class T> {

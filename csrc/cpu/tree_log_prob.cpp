@@ -1,7 +1,7 @@
 // The logits of all nodes go into the output, and each row is then turned into log-probabilities in place.
 #include "cpu/tile_logits.h"
 
-#include "common/tree.h"
+#include "common/topk.h"
 
 namespace torch_ops {
 namespace {
@@ -30,16 +30,7 @@ void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void
   if (examples == 0) return;
   const int64_t nodes = table.rows, classes = tree.classes;
   const std::vector<int64_t> order = nodes_from_root(tree);
-  dispatch(table.dtype, [&]<class T> {
-    using A = Acc<T>;
-    parallel_for(ceil_div(nodes, kTileClasses), tile_grain(table, examples), [&](int64_t begin, int64_t end) {
-      TileLogits<T> product(table, examples);
-      for (int64_t first = begin * kTileClasses; first < end * kTileClasses; first += kTileClasses) {
-        product.load_classes(first, std::min(kTileClasses, nodes - first));
-        product.multiply(static_cast<const A*>(input), examples, static_cast<A*>(out) + first, classes);
-      }
-    });
-  });
+  all_logits(table, biases, input, examples, out, classes);
   dispatch_accumulator(table.dtype, [&]<class A> {
     parallel_for(examples, grain_for(16 * classes), [&](int64_t begin, int64_t end) {
       gemm::Buffer<A> scratch;
@@ -49,7 +40,6 @@ void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void
            row += classes) {
         simd::for_each_vector<A>(nodes, [&](int64_t node, int lanes) SIMD_LAMBDA {
           simd::Vec<A> logits = simd::load(row + node, lanes), children[2];
-          if (biases) logits += simd::load(static_cast<const A*>(biases) + node, lanes);
           child_log_probs(logits, simd::Vec<A>{}, children);
           simd::store(steps + node, children[0], lanes),
               simd::store(steps + nodes + node, children[1], lanes);

@@ -40,6 +40,15 @@ std::tuple<Tensor, Tensor> tree_topk_op(const Tensor& input, const Tensor& weigh
   return {top.values, top.classes};
 }
 
+Tensor all_logits_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+  const CallScope scope(input);
+  const Table table = checked_table(weight, std::nullopt, input);
+  const Tensor x = checked_input(input, weight), shifts = checked_reals("bias", bias, {table.rows}, x);
+  Tensor logits = allocate({x.size(0), table.rows}, x.scalar_type(), x);
+  all_logits(table, read_pointer(shifts), read_pointer(x), x.size(0), write_pointer(logits), table.rows);
+  return logits;
+}
+
 std::tuple<Tensor, Tensor, Tensor> scan_logits_op(const Tensor& input, const Tensor& weight,
                                                   const OptionalTensor& bias, int64_t k,
                                                   const OptionalTensor& exclude,
@@ -79,6 +88,7 @@ std::tuple<Tensor, Tensor, Tensor> log_sum_backward_op(const Tensor& grad, const
 }  // namespace
 
 TORCH_OPS_KERNELS(m) {
+  m.impl("_all_logits", &all_logits_op);
   m.impl("_scan_logits", &scan_logits_op);
   m.impl("_log_sum_backward", &log_sum_backward_op);
   m.impl("_tree_topk", &tree_topk_op);

@@ -291,13 +291,24 @@ class SampledHead(Head):
         return logits, log_sum
 
     def _log_prob(self, input: Tensor) -> Tensor:
-        return all_logits(self._query(input), *self._exact_table()).log_softmax(1)
+        logits = all_logits(self._query(input), *self._exact_table())
+        if may_look(logits) and not logits.requires_grad:
+            return torch.log_softmax(logits, 1, out=logits)  # Halves the memory, and the time to map it.
+        return logits.log_softmax(1)
 
     def _topk(self, input: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, Tensor]:
         logits, classes, log_sums = scan_logits(
             self._query(input), *self._exact_table(), k, exclude, None, True
         )
         return logits - log_sums[:, None], classes
+
+    def predict(self, input: Tensor) -> Tensor:
+        if self.is_sharded:
+            return super().predict(input)
+        check_table(input, self.weight, self.bias)
+        with torch.no_grad():  # Unlike `topk`, this needs no normaliser.
+            query = self._query(as_rows(input.detach()))
+            return scan_logits(query, *self._exact_table(), 1, None, None, False)[1].view(input.shape[:-1])
 
     def _sample(self, input: Tensor, draws: int, seed: Tensor) -> Tensor:
         positions = torch.arange(input.shape[0] * draws, device=input.device).view(input.shape[0], draws)

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..checks import accumulator_dtype
+from ..ids import may_look
 from ..losses.conventions import softplus
-from ..native import without_autocast
+from ..native import Kernel, without_autocast
 from ..whole_table import block_size
 
 
@@ -17,9 +18,24 @@ def exact_nll(logits: Tensor, is_target: Tensor, one_logit: Tensor, others: Tens
 
 
 @without_autocast
-def all_logits(query: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _aten_all_logits(query: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     dtype = accumulator_dtype(weight.dtype)
     return F.linear(query.to(dtype), weight.to(dtype), bias)
+
+
+_all_logits = Kernel(
+    "_all_logits(Tensor input, Tensor weight, Tensor? bias) -> Tensor",
+    fake=lambda input, weight, _: input.new_empty(
+        input.shape[0], weight.shape[0], dtype=accumulator_dtype(weight.dtype)
+    ),
+    aten=_aten_all_logits,
+)
+
+
+def all_logits(query: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(N, V). `bias` is (V,) in the accumulator's dtype."""
+    has_kernel = may_look(query) and not torch.is_grad_enabled()
+    return (_all_logits if has_kernel else _aten_all_logits)(query, weight, bias)
 
 
 def quantile_classes(query: Tensor, weight: Tensor, bias: Tensor | None, points: Tensor) -> Tensor:
