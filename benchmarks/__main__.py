@@ -8,7 +8,8 @@ import torch
 
 import torch_ops
 
-from .harness import Settings, copy_rate, product_rate
+from .chart import draw_headlines
+from .harness import Settings, copy_rate, product_rate, ratios
 
 
 def main() -> None:
@@ -21,6 +22,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="time spent on each row")
     parser.add_argument("--only", default="", help="a regular expression that chooses rows by name")
     parser.add_argument("--no-compile", action="store_true", help="skip the compiled baselines")
+    parser.add_argument("--chart", type=Path, help="saves the headline rows of this run as an image")
     options = parser.parse_args()
     if unknown := set(options.operators) - set(known):
         parser.error(f"unknown operator {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
@@ -40,6 +42,8 @@ def main() -> None:
         print(f"\n{operator}")
         torch.manual_seed(0)
         importlib.import_module(f"benchmarks.bench_{operator}").main()
+    if options.chart:
+        draw_headlines(ratios, options.chart)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Times contenders in turn within one run, and prints the ratio of their medians beside its target."""
 
 import ctypes
-import functools
 import re
 import statistics
 import sys
@@ -24,6 +23,9 @@ class Settings:
     seconds = 1.0  # spent on each comparison
     only = ""  # a regular expression that chooses rows by name
     compile = True
+
+
+ratios: dict[str, float] = {}  # of the rows so far, by name
 
 
 def wanted(name: str) -> bool:
@@ -114,11 +116,14 @@ def eager_and_compiled(function: Callable[..., Any], make_call: Callable[[Any], 
     return calls
 
 
-@functools.cache
+_product_rates: list[float] = []
+
+
 def product_rate() -> float:
-    """FLOP/s of a 2,048-square matrix product."""
+    """FLOP/s of a 2,048-square matrix product: the best yet, since a slow spell would flatter a call."""
     square = torch.randn(2048, 2048, device=Settings.device)
-    return 2 * 2048**3 / medians({"product": lambda: square @ square})["product"]
+    _product_rates.append(2 * 2048**3 / min(_seconds(lambda: square @ square) for _ in range(3)))
+    return max(_product_rates)
 
 
 def copy_rate() -> float:
@@ -140,7 +145,7 @@ def compare(
         return float("nan")
     times = medians({"ours": ours} | baselines)
     best = min(baselines, key=times.__getitem__)
-    ratio = times[best] / times["ours"]
+    ratio = ratios[name] = times[best] / times["ours"]
     over_limit = times["ours"] * product_rate() / flops if flops else float("inf")
     verdict = ""
     if target is not None:
