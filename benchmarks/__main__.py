@@ -2,6 +2,8 @@
 
 import argparse
 import importlib
+import os
+import tempfile
 from pathlib import Path
 
 import torch
@@ -29,6 +31,9 @@ def main() -> None:
 
     Settings.device, Settings.dtype = options.device, getattr(torch, options.dtype)
     Settings.seconds, Settings.only, Settings.compile = options.seconds, options.only, not options.no_compile
+    # Inductor's cache does not tell vector widths apart, and code for another width reads out of bounds.
+    cache = Path(tempfile.gettempdir(), f"torchinductor_{torch.backends.cpu.get_cpu_capability()}")
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
     torch.set_num_threads(options.threads)
     machine = (
         torch.cuda.get_device_name() if options.device == "cuda" else torch.backends.cpu.get_cpu_capability()
