@@ -94,7 +94,9 @@ def train(
     ]
     optimizer = torch_ops.optim.AdamW(model.parameters(), weight_decay=0)
     run, checks = Run(), 8 if options.plot else 2
-    progress = tqdm(batches, desc=f"{name:8}", unit="step", mininterval=1)
+    is_timed = time_limit < math.inf  # Then a bar over all the batches would promise hours.
+    label = f"{name}, for {time_limit:.0f} s" if is_timed else f"{name:8}"
+    progress = tqdm(iter(batches) if is_timed else batches, desc=label, unit="step", mininterval=1)
     for step, ids in enumerate(progress, 1):
         start = time.perf_counter()
         if name == "tree" and step == len(batches) // 3:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checks import check_integer, check_tensor
-from .quantiles import column_quantiles
+from .quantiles import fit_columns
 from .search import NUMBERS, check_feature, check_layout, check_lengths, check_order, find_buckets
 
 Device = torch.device | str | None
@@ -134,7 +134,7 @@ class BatchBucketize(nn.Module):
         columns = _column_indices(indices, data.shape[-1])
         if columns.size and columns.max() >= data.shape[-1]:
             raise IndexError(f"indices must be in [0, {data.shape[-1]}), got {columns.max()}")
-        fits = [column_quantiles(_as_array("data", data[..., c]).reshape(-1), num_buckets) for c in columns]
+        fits = fit_columns((_as_array("data", data[..., c]).reshape(-1) for c in columns), num_buckets)
         module = cls([boundaries for boundaries, _ in fits], columns, device=device)
         module._set_knots([np.concatenate(fit) for fit in fits], is_fitted=True)
         return module

@@ -1,6 +1,21 @@
 """Boundaries that share a column's values out evenly."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice, repeat
+
 import numpy as np
+import torch
+
+
+def fit_columns(columns: Iterator[np.ndarray], num_buckets: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """`column_quantiles` of each. Threads sort a few at a time, so that the data is never copied whole."""
+    threads = min(torch.get_num_threads(), 8)
+    fits: list[tuple[np.ndarray, np.ndarray]] = []
+    with ThreadPoolExecutor(threads) as pool:
+        while few := list(islice(columns, threads)):
+            fits.extend(pool.map(column_quantiles, few, repeat(num_buckets)))
+    return fits
 
 
 def column_quantiles(column: np.ndarray, num_buckets: int) -> tuple[np.ndarray, np.ndarray]:
