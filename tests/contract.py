@@ -121,6 +121,7 @@ class OperatorContract:
     autocast = ("input",)  # arguments that may be half beside float32 weights
     differentiable_outputs = 1  # how many of the first outputs have a gradient
     is_loss = False  # whether half inputs give a float32 result
+    is_module = False  # whether the other arguments than the per-example ones are a module's own state
     inductor = False  # Inductor takes seconds, so one contract per operator asks for it.
 
     def arguments(self, examples, dtype):
@@ -347,6 +348,21 @@ class OperatorContract:
         for name in self.per_example[1:]:
             with pytest.raises(ValueError, match=name):
                 self.call(**arguments | {name: arguments[name].narrow(self.example_dim, 0, 4)})
+
+    def test_back_ends_refuse_the_same_arguments(self):
+        """Some calls leave their checks to the bindings, which must be as strict as Python's."""
+        arguments = self.make("cpu")
+
+        def refusal(backend, spoiled):
+            try:
+                with torch_ops.use_backend(backend):
+                    self.call(**arguments | spoiled)
+            except (TypeError, ValueError, IndexError) as error:
+                return type(error)
+
+        for name in self.per_example if self.is_module else arguments:
+            for bad in spoiled_versions(arguments[name]) if torch.is_tensor(arguments[name]) else ():
+                assert refusal("native", {name: bad}) == refusal("aten", {name: bad}), (name, bad)
 
 
 class ModuleContract:

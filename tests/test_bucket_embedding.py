@@ -16,6 +16,7 @@ class TestPlain(OperatorContract):
     differentiable = ("weight",)
     per_example = autocast = ("feature",)
     interpolate = False
+    test_back_ends_refuse_the_same_arguments = None  # `call` is the operator behind the module's checks.
 
     def arguments(self, examples, dtype):
         return dict(

@@ -30,6 +30,8 @@ def assert_all_accurate(actual, expected):
 class LayerContract(OperatorContract):
     """A module as a function of its inputs and parameters."""
 
+    is_module = True
+
     def parameters(self, dtype):
         return {
             name: (torch.randn(value.shape) / 2).to(dtype) for name, value in self.layer.named_parameters()

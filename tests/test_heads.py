@@ -90,7 +90,7 @@ class TestExactNll(OperatorContract):
 
     differentiable = ("input", "weight", "bias")
     per_example = ("input", "target")
-    is_loss = True
+    is_loss = is_module = True
     kind, method, rows = "negative sampling", "nll", 11
 
     @pytest.fixture(autouse=True)
