@@ -9,7 +9,7 @@ from ..checks import accumulator_dtype, check_integer, check_tensor
 from ..ids import checked_ids, may_look
 from ..losses import conventions
 from ..losses.conventions import IDS, as_rows, check_table, check_target
-from ..losses.sampled import check_and_run, sampled_loss
+from ..losses.sampled import sampled_loss
 from ..randomness import random_uniform
 from ..rows import lookup_rows, row_logits
 from ..sampling import Candidates, Sampler, UniformSampler
@@ -210,7 +210,7 @@ class SampledHead(Head):
         if self.temperature is None and not self.is_sharded and not self.multi_target:
             check_tensor("target", target, IDS)  # All that the draw needs.
             options = False, False, sample_weight, ignore_index, self.reduction, sparse
-            return check_and_run(self.objective, input, target, weight, bias, self.draw(target), *options)
+            return sampled_loss(self.objective, input, target, weight, bias, self.draw(target), *options)
         check_table(input, weight, bias, sparse)
         check_target(input, target, self.multi_target)
         candidates = self.draw(target)
@@ -221,7 +221,9 @@ class SampledHead(Head):
             weight, bias = self._rows(ids)
             weight, sparse, ignore_index = _unit_rows(weight) if self.normalize else weight, False, -1
         options = self.multi_target, False, sample_weight, ignore_index, self.reduction, sparse
-        return sampled_loss(self.objective, input, target, weight, bias, candidates, *options)
+        return sampled_loss(
+            self.objective, input, target, weight, bias, candidates, *options, is_checked=True
+        )
 
     def _rows(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight and bias at the ids of `renumbered`, in the accumulator's dtype."""

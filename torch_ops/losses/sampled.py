@@ -47,7 +47,7 @@ def nce_loss(
         sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
     """
     options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return check_and_run(NCE, input, target, weight, bias, candidates, *options)
+    return sampled_loss(NCE, input, target, weight, bias, candidates, *options)
 
 
 def negative_sampling_loss(
@@ -66,7 +66,7 @@ def negative_sampling_loss(
 ) -> Tensor:
     """Word2vec's loss: `nce_loss` on the logits as they are. The candidates' log counts are not used."""
     options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return check_and_run(NEGATIVE_SAMPLING, input, target, weight, bias, candidates, *options)
+    return sampled_loss(NEGATIVE_SAMPLING, input, target, weight, bias, candidates, *options)
 
 
 def sampled_softmax_loss(
@@ -85,7 +85,7 @@ def sampled_softmax_loss(
 ) -> Tensor:
     """`logsumexp(l over targets and negatives) - mean_targets l`. See `nce_loss` for `l` and the arguments."""
     options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return check_and_run(SOFTMAX, input, target, weight, bias, candidates, *options)
+    return sampled_loss(SOFTMAX, input, target, weight, bias, candidates, *options)
 
 
 def sampled_logits(
@@ -152,36 +152,6 @@ def _check(
         check_shape("mask", mask, (*input.shape[:-1], negatives.shape[-1]))
 
 
-def check_and_run(
-    objective: int,
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    candidates: Candidates,
-    multi_target: bool,
-    removes_hits: bool,
-    sample_weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    sparse: bool,
-) -> Tensor:
-    """`sampled_loss` for unchecked arguments."""
-    if (
-        may_attempt(input, weight, bias, ignore_index, reduction, sparse)
-        and isinstance(candidates, Candidates)
-        and isinstance(target, Tensor)
-        and target.dim() == (2 if multi_target else 1)
-    ):
-        codes = ignore_index, REDUCTIONS.index(reduction), objective, removes_hits, sparse
-        loss = _sampled_loss.attempt(input, target, weight, bias, *candidates, sample_weight, *codes)
-        if loss is not None:
-            return loss
-    _check(input, target, weight, bias, candidates, multi_target, sparse)
-    options = multi_target, removes_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(objective, input, target, weight, bias, candidates, *options)
-
-
 def sampled_loss(
     objective: int,
     input: Tensor,
@@ -195,8 +165,21 @@ def sampled_loss(
     ignore_index: int,
     reduction: str,
     sparse: bool,
+    is_checked: bool = False,
 ) -> Tensor:
-    """Flattens checked arguments for the operator."""
+    """Checks and flattens the arguments for the operator. With `is_checked`, the input may be wider than the table."""
+    if (
+        may_attempt(input, weight, bias, ignore_index, reduction, sparse)
+        and isinstance(candidates, Candidates)
+        and isinstance(target, Tensor)
+        and target.dim() == (2 if multi_target else 1)
+    ):
+        codes = ignore_index, REDUCTIONS.index(reduction), objective, removes_hits, sparse
+        loss = _sampled_loss.attempt(input, target, weight, bias, *candidates, sample_weight, *codes)
+        if loss is not None:
+            return loss
+    if not is_checked:
+        _check(input, target, weight, bias, candidates, multi_target, sparse)
     negatives, negative_log_count, target_log_count, mask = candidates
     if input.dim() != 2:
         if negatives.dim() > 1:
