@@ -44,13 +44,15 @@ def start(tmp_path):
     (tools := tmp_path / "bin").mkdir()
     for name in ("as", "ld", "sh", "sleep", "touch"):
         (tools / name).symlink_to(shutil.which(name))
+    # The system's first, since a wrapper such as ccache would look for the real one on that PATH.
+    compiler = shutil.which("c++", path=os.defpath) or shutil.which("c++")
 
     def start(script, **settings):
         environment = {key: value for key, value in os.environ.items() if key != "TORCH_OPS_BACKEND"}
         environment |= dict(
             TORCH_EXTENSIONS_DIR=str(tmp_path / "a cache"), SOURCES=str(sources), PATH=str(tools)
         )
-        environment |= {"CXX": os.path.realpath(shutil.which("c++"))} | settings
+        environment |= {"CXX": os.path.realpath(compiler)} | settings
         command = [sys.executable, *(script if isinstance(script, list) else ["-c", script])]
         pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         return subprocess.Popen(command, cwd=ROOT, env=environment, start_new_session=True, **pipes)
