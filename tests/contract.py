@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
-from torch_ops.native import Operator
+from torch_ops._core.registration import Operator
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # The error allowed against float64 arithmetic on the same inputs, as a share of the largest value.

@@ -9,7 +9,7 @@ import time
 
 import torch
 
-from torch_ops.native import recipes
+from torch_ops._build import recipes
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 BENCH = [sys.executable, "-m", "benchmarks", "--device", "cuda", "--seconds", "0.1", "--no-compile"]

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from torch_ops.native import backends, build, recipes
+from torch_ops._build import backends, build, recipes
 
 KIND = os.environ.get("TORCH_OPS_TEST_BUILD")
 ROOT = Path(__file__).parent.parent

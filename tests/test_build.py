@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import torch_ops
-from torch_ops.native import backends, build, recipes, registration
+from torch_ops._build import backends, build, recipes
+from torch_ops._core import registration
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,7 +29,8 @@ RESULT = "1.3863 [-1.0, 0.0, -1.0]"
 
 LOAD_TINY = """
 import os, pathlib, torch, torch_ops
-from torch_ops.native import backends, recipes
+from torch_ops._build import backends
+from torch_ops._build import recipes
 torch.__version__ = os.environ.get("PRETEND_VERSION", torch.__version__)
 backends.RECIPES["cpu"] = lambda: recipes.cpu_recipe()._replace(root=pathlib.Path(os.environ["SOURCES"]))
 print(torch_ops.backend())
@@ -186,7 +188,7 @@ def test_a_wheel_made_from_the_sdist_trains_outside_the_checkout(tmp_path):
     (wheel,) = project.glob("dist/*-none-any.whl")
     shutil.unpack_archive(wheel, site, "zip")
     script = (
-        f"{TRAIN}\nprint(torch_ops.native.recipes.CSRC, torch_ops.native.recipes.cuda_recipe((90,)).key())"
+        f"{TRAIN}\nprint(torch_ops._build.recipes.CSRC, torch_ops._build.recipes.cuda_recipe((90,)).key())"
     )
     environment = os.environ | {"PYTHONPATH": str(site), "TORCH_OPS_BACKEND": "native"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)

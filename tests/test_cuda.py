@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests import instrumented
-from torch_ops.native import build, recipes
+from torch_ops._build import build, recipes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux and its sanitizer runtimes")
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.contract import assert_accurate
-from torch_ops.rows import row_logits, table_gradient, weighted_row_sums
+from torch_ops.ops.rows import row_logits, table_gradient, weighted_row_sums
 
 SHAPES = [(1, 1, 1, 1), (3, 0, 4, 5), (9, 5, 7, 3), (4, 37, 50, 90), (70, 3, 129, 2), (2, 9, 300, 5000)]
 

@@ -4,14 +4,15 @@ import importlib
 from types import ModuleType
 
 from . import optim, paddle
+from ._build.backends import backend, use_backend
 from .bucketize import BatchBucketize, BucketEmbedding, batch_bucketize
 from .heads import NCE, HierarchicalSigmoid, NegativeSampling, SampledSoftmax
-from .losses import hsigmoid_loss, nce_loss, negative_sampling_loss, sampled_logits, sampled_softmax_loss
-from .native import backend, use_backend
+from .ops.hsigmoid_loss import hsigmoid_loss
+from .ops.sampled_loss import nce_loss, negative_sampling_loss, sampled_logits, sampled_softmax_loss
+from .ops.table_pass import topk_logits
 from .rnn import GRU, GRUCell, GRUUnit, gru_unit
 from .sampling import Candidates, InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
 from .trees import Tree
-from .whole_table import topk_logits
 
 
 def __getattr__(name: str) -> ModuleType:

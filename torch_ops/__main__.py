@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from . import __version__, backend, use_backend
-from .native import build, recipes
+from ._build import build, recipes
 
 
 def _compiler(find: Callable[[], list[str]], version_line: int) -> str:

@@ -8,8 +8,8 @@
 
 #include "common/scalar.h"
 
-#ifdef TORCH_OPS_SIMD  // Defined by cpu/simd.h, which a CPU kernel includes first.
-#include "cpu/simd_math.h"
+#ifdef TORCH_OPS_SIMD  // Defined by vectors/simd.h, which a CPU kernel includes first.
+#include "vectors/simd_math.h"
 #endif
 
 namespace torch_ops::math {

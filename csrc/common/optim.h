@@ -35,7 +35,7 @@ void update_rows(const RowUpdate& update);
 // Calls `body.template operator()<T, rule>()`.
 template <class Body>
 void dispatch(const RowUpdate& update, Body&& body) {
-  dispatch(update.dtype, [&]<class T> {
+  dispatch(update.dtype, [&]<class T>() {
     switch (update.rule) {
       case Rule::sgd:
         return body.template operator()<T, Rule::sgd>();

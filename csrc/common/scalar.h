@@ -32,7 +32,7 @@ enum class Dtype { float32, float64, bfloat16, float16 };
 template <class T>
 using Acc = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Calls `body.template operator()<T>()`, as in dispatch(dtype, [&]<class T> { ... }).
+// Calls `body.template operator()<T>()`, as in dispatch(dtype, [&]<class T>() { ... }).
 template <class Body>
 void dispatch(Dtype dtype, Body&& body) {
   switch (dtype) {

@@ -241,7 +241,7 @@ void blend_range(BucketRows rows, int64_t begin, int64_t end, const T* table, in
 void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
                      int32_t* buckets) {
   check_lists(features, lists, starts);
-  dispatch_keys(features, lists, [&]<class K, class B> {
+  dispatch_keys(features, lists, [&]<class K, class B>() {
     if (check_order) check_sorted<B>(lists, starts);
     const B* boundaries = static_cast<const B*>(lists.boundaries);
     // Trees take a pass over the boundaries, which a few rows do not repay.
@@ -254,8 +254,8 @@ void batch_bucketize(Features features, BoundaryLists lists, bool check_order, i
 
 void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
                  BucketRows result) {
-  dispatch_keys(features, lists, [&]<class K, class B> {
-    dispatch_accumulator(result.dtype, [&]<class A> {
+  dispatch_keys(features, lists, [&]<class K, class B>() {
+    dispatch_accumulator(result.dtype, [&]<class A>() {
       parallel_for(features.rows * lists.count, grain_for(8), [&](int64_t begin, int64_t end) {
         for_each_value<K>(features, lists, begin, end, [=](int64_t item, int64_t f, K x) SIMD_LAMBDA {
           place_value<A, B>(lists, f, starts[f], x, buckets[item], item, result);
@@ -266,7 +266,7 @@ void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, 
 }
 
 void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output) {
-  dispatch(rows.dtype, [&]<class T> {
+  dispatch(rows.dtype, [&]<class T>() {
     parallel_for(items, grain_for(width + 8), [=](int64_t begin, int64_t end) {
       blend_range(rows, begin, end, static_cast<const T*>(table), width, static_cast<T*>(output));
     });

@@ -1,4 +1,4 @@
-#include "cpu/gemm.h"
+#include "vectors/gemm.h"
 //
 #include "common/gru.h"
 #include "cpu/parallel.h"
@@ -218,7 +218,7 @@ void run_phase(const AnyPass& pass, Phase phase, int64_t t, int64_t sequences,
                typename AnyPass::Value* workspaces) {
   const int64_t size = pass.cell.size;
   parallel_for(sequences, grain_for(16 * size), [&](int64_t begin, int64_t end) {
-    dispatch_phase(phase, [&]<Phase P> {
+    dispatch_phase(phase, [&]<Phase P>() {
       apply<P>(pass, t, {begin, end}, {0, size}, workspaces + begin * kSlots * size, size);
     });
   });
@@ -242,7 +242,7 @@ bool prefers_half_products([[maybe_unused]] Dtype half, int64_t size, int64_t st
 
 void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
                void* rows) {
-  dispatch(dtype, [&]<class T> {
+  dispatch(dtype, [&]<class T>() {
     parallel_for(steps.count, grain_for(steps.sequences * width / 4), [&](int64_t begin, int64_t end) {
       for (int64_t t = begin; t < end; ++t) {
         const int64_t active = steps.active(t), bytes = width * sizeof(T);

@@ -67,7 +67,7 @@ void hsigmoid_examples(Table table, TreeBatch batch, const Acc<T>* input, LossOu
 }  // namespace
 
 void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs out) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     parallel_for(batch.examples, row_grain(table, 16), [&](int64_t begin, int64_t end) {
       hsigmoid_examples<T>(table, batch, static_cast<const Acc<T>*>(input), out, begin, end);
     });

@@ -60,7 +60,7 @@ void backward_tiles(const Table& table, const A* shifts, const A* input, const L
 }  // namespace
 
 void log_sum_backward(Table table, const void* shifts, const void* input, LogSumGradients gradients) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
     const int64_t tiles = ceil_div(table.rows, kTileClasses), size = gradients.examples * table.features;
     // Each part has its own N x D sums, and together they should stay far below N x V.

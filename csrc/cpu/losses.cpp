@@ -1,4 +1,4 @@
-#include "cpu/simd.h"
+#include "vectors/simd.h"
 
 #include "common/losses.h"
 #include "cpu/parallel.h"
@@ -7,7 +7,7 @@ namespace torch_ops {
 
 void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const void* sample_weight,
                    void* losses, void* shares, void* total) {
-  dispatch_accumulator(dtype, [&]<class A> {
+  dispatch_accumulator(dtype, [&]<class A>() {
     A *const loss = static_cast<A*>(losses), *const share = static_cast<A*>(shares);
     double sum = 0, counted = 0;
     for (int64_t n = 0; n < examples; ++n) {
@@ -26,7 +26,7 @@ void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const voi
 
 void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* rows, void* scaled,
                 void* scales) {
-  dispatch_accumulator(dtype, [&]<class A> {
+  dispatch_accumulator(dtype, [&]<class A>() {
     parallel_for(upstream.examples, grain_for(features + 4), [&](int64_t begin, int64_t end) {
       for (int64_t n = begin; n < end; ++n) {
         const A scale = static_cast<A*>(scales)[n] = upstream.scale<A>(n);

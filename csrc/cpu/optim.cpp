@@ -1,4 +1,4 @@
-#include "cpu/simd.h"
+#include "vectors/simd.h"
 
 #include "common/optim.h"
 #include "cpu/parallel.h"
@@ -94,7 +94,7 @@ void update_slots(const RowStepper<T, kRule> stepper, int64_t begin, int64_t end
 }  // namespace
 
 void update_rows(const RowUpdate& update) {
-  dispatch(update, [&]<class T, Rule kRule> {
+  dispatch(update, [&]<class T, Rule kRule>() {
     const RowStepper<T, kRule> stepper(update);
     parallel_for(update.count, grain_for(2 * update.features + 32),
                  [&](int64_t begin, int64_t end) { update_slots(stepper, begin, end); });

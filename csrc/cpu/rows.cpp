@@ -3,7 +3,7 @@
 namespace torch_ops {
 
 void row_logits(Table table, RowIds rows, bool may_be_absent, const void* input, void* logits) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     parallel_for(rows.examples, row_grain(table, rows.width), [&](int64_t begin, int64_t end) {
       RowList<T> list(table, rows.width);
       for (int64_t n = begin; n < end; ++n) {
@@ -24,7 +24,7 @@ void row_logits(Table table, RowIds rows, bool may_be_absent, const void* input,
 }
 
 void weighted_row_sums(Table table, RowIds rows, const void* weights, void* sums) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     parallel_for(rows.examples, row_grain(table, rows.width), [&](int64_t begin, int64_t end) {
       RowList<T> list(table, rows.width);
       for (int64_t n = begin; n < end; ++n) {

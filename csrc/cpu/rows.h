@@ -1,7 +1,7 @@
 // The row engine's inner loops on the CPU.
 #pragma once
 
-#include "cpu/simd.h"
+#include "vectors/simd.h"
 
 #include <vector>
 

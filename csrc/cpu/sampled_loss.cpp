@@ -120,7 +120,7 @@ void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
   for (int64_t n = 0; n < batch.examples; ++n) {
     if (!batch.is_ignored(n)) counted.push_back(n);
   }
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
     parallel_for(batch.negatives, 2 * row_grain(table, 1), [&](int64_t begin, int64_t end) {
       RowList<T> list(table, 1);
@@ -143,7 +143,7 @@ void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
 void sampled_loss(Table table, SampledBatch batch, const void* input, SharedNegatives shared,
                   LossOutputs out) {
   const int64_t cost = (table.features + 32) * out.width + (batch.is_shared ? batch.negatives + 512 : 0);
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     parallel_for(batch.examples, grain_for(cost), [&](int64_t begin, int64_t end) {
       sampled_examples<T>(table, batch, static_cast<const Acc<T>*>(input), shared, out, begin, end);
     });

@@ -47,7 +47,7 @@ struct Tally {
 
 void all_logits(Table table, const void* shifts, const void* input, int64_t examples, void* out,
                 int64_t stride) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
     parallel_for(
         ceil_div(table.rows, kTileClasses), tile_grain(table, examples), [&](int64_t begin, int64_t end) {
@@ -69,7 +69,7 @@ void all_logits(Table table, const void* shifts, const void* input, int64_t exam
 
 void scan_logits(Table table, const void* shifts, const void* input, TopRequest request,
                  const int64_t* skipped, void* log_sums) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
     const int64_t examples = request.examples, tiles = ceil_div(table.rows, kTileClasses);
     const int64_t parts = std::clamp<int64_t>(tiles / tile_grain(table, examples), 1, thread_count());

@@ -114,7 +114,7 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
   };
   const int64_t work = work_before(touched) + 1;
 
-  dispatch(result.dtype, [&]<class T> {
+  dispatch(result.dtype, [&]<class T>() {
     using A = Acc<T>;
     T *const weight = static_cast<T*>(result.weight), *const bias = static_cast<T*>(result.bias);
     const auto zero_rows = [&](int64_t from, int64_t to) {

@@ -3,7 +3,7 @@
 
 #include "cpu/rows.h"
 
-#include "cpu/gemm.h"
+#include "vectors/gemm.h"
 
 namespace torch_ops {
 

@@ -31,7 +31,7 @@ void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void
   const int64_t nodes = table.rows, classes = tree.classes;
   const std::vector<int64_t> order = nodes_from_root(tree);
   all_logits(table, biases, input, examples, out, classes);
-  dispatch_accumulator(table.dtype, [&]<class A> {
+  dispatch_accumulator(table.dtype, [&]<class A>() {
     parallel_for(examples, grain_for(16 * classes), [&](int64_t begin, int64_t end) {
       gemm::Buffer<A> scratch;
       A *const steps = scratch.reserve(4 * classes), *const sums =

@@ -141,7 +141,7 @@ void search_in_lanes(const Table& table, TreeDescent tree, const Acc<T>* input, 
 }  // namespace
 
 void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest request) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
     const A* const x = static_cast<const A*>(input);
     parallel_for(request.examples, row_grain(table, 256), [&](int64_t begin, int64_t end) {
@@ -166,7 +166,7 @@ void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest requ
 
 void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,
                  const int64_t* seed, int64_t* classes) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     const int64_t count = examples * draws;
     parallel_for(count, row_grain(table, 32), [&](int64_t begin, int64_t end) {
       RowList<T> list(table, 1);

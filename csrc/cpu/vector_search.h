@@ -5,7 +5,7 @@
 // gather.
 #pragma once
 
-#include "cpu/simd.h"
+#include "vectors/simd.h"
 
 namespace torch_ops::simd {
 

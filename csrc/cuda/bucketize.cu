@@ -109,7 +109,7 @@ void batch_bucketize(Features features, BoundaryLists lists, bool check_order, i
                      int32_t* buckets) {
   check_value(lists.count > 0 || lists.total == 0, "lengths must add up to the number of boundaries");
   if (lists.count == 0) return;
-  dispatch_keys(features, lists, [&]<class K, class B> {
+  dispatch_keys(features, lists, [&]<class K, class B>() {
     // The lengths are on the device, so the cache is sized from their mean.
     constexpr int64_t kLevelBytes = kWarp * sizeof(std::conditional_t<std::is_integral_v<K>, B, K>);
     const int64_t mean = ceil_div(lists.total, lists.count), across = ceil_div(lists.count, kWarp);
@@ -125,8 +125,8 @@ void batch_bucketize(Features features, BoundaryLists lists, bool check_order, i
 
 void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
                  BucketRows result) {
-  dispatch_keys(features, lists, [&]<class K, class B> {
-    dispatch_accumulator(result.dtype, [&]<class A> {
+  dispatch_keys(features, lists, [&]<class K, class B>() {
+    dispatch_accumulator(result.dtype, [&]<class A>() {
       launch(bucket_rows_kernel<A, K, B>, thread_each(features.rows * lists.count), features, lists, starts,
              buckets, result);
     });
@@ -136,7 +136,7 @@ void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, 
 void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output) {
   int shift = 0;
   while (1 << shift < std::min<int64_t>(width, kWarp)) ++shift;
-  dispatch(rows.dtype, [&]<class T> {
+  dispatch(rows.dtype, [&]<class T>() {
     launch(blend_rows_kernel<T>, thread_each(items << shift), rows, items, static_cast<const T*>(table),
            width, shift, static_cast<T*>(output));
   });

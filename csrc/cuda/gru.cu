@@ -169,7 +169,7 @@ bool try_whole_pass(const AnyPass& pass) {
 template <class AnyPass>
 void run_phase(const AnyPass& pass, Phase phase, int64_t t, int64_t sequences,
                typename AnyPass::Value* workspaces) {
-  dispatch_phase(phase, [&]<Phase P> {
+  dispatch_phase(phase, [&]<Phase P>() {
     launch(phase_kernel<P, AnyPass, typename AnyPass::Value>, thread_each(sequences * pass.cell.size), pass,
            t, sequences, workspaces);
   });
@@ -186,7 +186,7 @@ bool prefers_half_products(Dtype, int64_t size, int64_t, int64_t) { return size 
 
 void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
                void* rows) {
-  dispatch(dtype, [&]<class T> {
+  dispatch(dtype, [&]<class T>() {
     launch(move_rows_kernel<T>, thread_each(steps.count * steps.sequences * width), move, steps, width,
            static_cast<T*>(padded), strides, static_cast<T*>(rows));
   });

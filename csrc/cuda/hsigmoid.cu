@@ -59,7 +59,7 @@ __global__ void unrecorded_steps_kernel(Table table, TreeBatch batch, const Acc<
 }  // namespace
 
 void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs out) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(hsigmoid_kernel<T>, row_grid(batch.examples), table, batch, static_cast<const Acc<T>*>(input),
            out);
   });
@@ -67,7 +67,7 @@ void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs 
 
 void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
                           const int64_t* any_cut, GradientRows result) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(unrecorded_steps_kernel<T>, warp_each(std::min<int64_t>(table.rows, 256)), table, batch,
            static_cast<const Acc<T>*>(input), static_cast<const Acc<T>*>(scales), width, any_cut, result);
   });

@@ -45,7 +45,7 @@ __global__ void scale_rows_kernel(Upstream upstream, int64_t features, const A* 
 void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const void* sample_weight,
                    void* losses, void* shares, void* total) {
   if (reduction == Reduction::none && !sample_weight) return;
-  dispatch_accumulator(dtype, [&]<class A> {
+  dispatch_accumulator(dtype, [&]<class A>() {
     launch(reduce_losses_kernel<A>, {1, kReduceThreads, 2 * kReduceWarps * sizeof(double)}, examples,
            reduction, static_cast<const A*>(sample_weight), static_cast<A*>(losses), static_cast<A*>(shares),
            static_cast<A*>(total));
@@ -54,7 +54,7 @@ void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const voi
 
 void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* rows, void* scaled,
                 void* scales) {
-  dispatch_accumulator(dtype, [&]<class A> {
+  dispatch_accumulator(dtype, [&]<class A>() {
     launch(scale_rows_kernel<A>, warp_each(upstream.examples), upstream, features,
            static_cast<const A*>(rows), static_cast<A*>(scaled), static_cast<A*>(scales));
   });

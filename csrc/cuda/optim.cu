@@ -42,7 +42,7 @@ __global__ void update_rows_kernel(RowStepper<T, kRule> stepper, int width) {
 void update_rows(const RowUpdate& update) {
   int width = 1;
   while (width < kWarp && width < update.features) width *= 2;
-  dispatch(update, [&]<class T, Rule kRule> {
+  dispatch(update, [&]<class T, Rule kRule>() {
     launch(update_rows_kernel<T, kRule>, thread_each(update.count * width), RowStepper<T, kRule>(update),
            width);
   });

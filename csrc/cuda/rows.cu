@@ -36,14 +36,14 @@ __global__ void weighted_row_sums_kernel(Table table, RowIds rows, const Acc<T>*
 }  // namespace
 
 void row_logits(Table table, RowIds rows, bool may_be_absent, const void* input, void* logits) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(row_logits_kernel<T>, warp_each(rows.examples * ceil_div(rows.width, kWarp)), table, rows,
            may_be_absent, static_cast<const Acc<T>*>(input), static_cast<Acc<T>*>(logits));
   });
 }
 
 void weighted_row_sums(Table table, RowIds rows, const void* weights, void* sums) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(weighted_row_sums_kernel<T>, row_grid(rows.examples), table, rows,
            static_cast<const Acc<T>*>(weights), static_cast<Acc<T>*>(sums));
   });

@@ -110,14 +110,14 @@ __global__ void sampled_loss_kernel(Table table, SampledBatch batch, const Acc<T
 }  // namespace
 
 void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(gather_negatives_kernel<T>, warp_each(batch.negatives), table, batch, shared);
   });
 }
 
 void sampled_loss(Table table, SampledBatch batch, const void* input, SharedNegatives shared,
                   LossOutputs out) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(sampled_loss_kernel<T>, row_grid(batch.examples), table, batch, static_cast<const Acc<T>*>(input),
            shared, out);
   });

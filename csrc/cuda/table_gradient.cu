@@ -96,7 +96,7 @@ __global__ void join_chunks_kernel(int64_t features, DeviceSortedTerms sorted, G
 }  // namespace
 
 void sum_terms(const GradientTerms& terms, DeviceSortedTerms sorted, GradientRows result) {
-  dispatch(result.dtype, [&]<class T> {
+  dispatch(result.dtype, [&]<class T>() {
     const int64_t chunks = ceil_div(sorted.count, kWarp);
     launch(sum_chunks_kernel<T>, {warp_each(chunks).blocks, kBlock, kBlock * sizeof(SortedTerm<Acc<T>>)},
            terms, sorted, result);

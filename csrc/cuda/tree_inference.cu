@@ -34,7 +34,7 @@ __global__ void tree_sample_kernel(Table table, TreeDescent tree, const Acc<T>* 
 }  // namespace
 
 void leaf_log_probs(Dtype dtype, TreeBatch batch, const void* logits, void* out) {
-  dispatch_accumulator(dtype, [&]<class A> {
+  dispatch_accumulator(dtype, [&]<class A>() {
     launch(leaf_log_probs_kernel<A>, thread_each(batch.examples * batch.classes), batch,
            static_cast<const A*>(logits), static_cast<A*>(out));
   });
@@ -42,7 +42,7 @@ void leaf_log_probs(Dtype dtype, TreeBatch batch, const void* logits, void* out)
 
 void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,
                  const int64_t* seed, int64_t* classes) {
-  dispatch(table.dtype, [&]<class T> {
+  dispatch(table.dtype, [&]<class T>() {
     launch(tree_sample_kernel<T>, warp_each(examples * draws), table, tree, static_cast<const Acc<T>*>(input),
            examples * draws, draws, seed, classes);
   });

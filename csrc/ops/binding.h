@@ -11,6 +11,7 @@
 #include <torch/library.h>
 
 #include <optional>
+#include <string_view>
 
 #include "common/runtime.h"
 
@@ -65,6 +66,16 @@ Tensor checked_reals(const char* name, const OptionalTensor& tensor, at::IntArra
 // An uninitialised contiguous tensor. Large ones ask Linux for huge pages, since otherwise the page faults
 // on a fresh buffer cost more than the kernel that fills it.
 Tensor allocate(at::IntArrayRef shape, at::ScalarType type, const Tensor& on_device_of);
+
+// The enumerator that Python names, as in choice<Rule>("rule", rule, {{"sgd", Rule::sgd}, ...}).
+template <class Enum>
+Enum choice(const char* name, std::string_view value,
+            std::initializer_list<std::pair<std::string_view, Enum>> choices) {
+  for (const auto& [word, enumerator] : choices) {
+    if (word == value) return enumerator;
+  }
+  C10_THROW_ERROR(ValueError, c10::str("unknown ", name, " '", value, "'"));
+}
 
 // Null for an undefined tensor.
 template <class T = void>

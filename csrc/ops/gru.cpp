@@ -186,7 +186,7 @@ auto forward_op(const Tensor& input, const OptionalTensor& hidden, const Optiona
   if (Saves || weight_ih) gates = layer.empty({Saves ? positions : rows, 3 * size});
   if (Saves) carried = layer.empty({positions, size}), previous = layer.empty({positions, size});
 
-  dispatch_accumulator(float_dtype("weight_hh", weight_hh), [&]<class T> {
+  dispatch_accumulator(float_dtype("weight_hh", weight_hh), [&]<class T>() {
     if (weight_ih)
       multiply<T>(View::of(gates, rows), View::of(x, rows), View::of(layer.weight_ih, 3 * size).transposed());
     const Saved<T> saved{Saves ? write_pointer<T>(gates) : nullptr, write_pointer<T>(carried),
@@ -240,7 +240,7 @@ std::array<Tensor, 6> gradients(const Tensor& input, const OptionalTensor& hidde
          grad_carried = after ? layer.empty({rows, size}) : Tensor();
   const Tensor grad_hidden = layer.empty(layer.shape_of_state(hidden));
 
-  dispatch_accumulator(float_dtype("weight_hh", weight_hh), [&]<class T> {
+  dispatch_accumulator(float_dtype("weight_hh", weight_hh), [&]<class T>() {
     Tensor upstream = checked_real("grad_output", grad_output, layer.output_shape, input);
     if (grad_output) upstream = with_contiguous_rows(upstream, layer.type);
     run(layer,

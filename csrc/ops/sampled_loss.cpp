@@ -3,7 +3,7 @@
 #include "ops/losses.h"
 
 #if !TORCH_OPS_CUDA_KERNELS
-#include "cpu/gemm.h"
+#include "vectors/gemm.h"
 #endif
 
 namespace torch_ops {
@@ -16,7 +16,7 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, bool acc
 #if TORCH_OPS_CUDA_KERNELS
   out.addmm_(a, b, accumulate ? 1 : 0);
 #else
-  dispatch_accumulator(float_dtype("input", out), [&]<class A> {
+  dispatch_accumulator(float_dtype("input", out), [&]<class A>() {
     const auto view = [](const Tensor& t) {
       return gemm::Matrix<A>{read_pointer<A>(t), t.stride(0), t.stride(1)};
     };
@@ -33,7 +33,7 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, bool acc
 // On the host.
 bool is_one_nonzero_value(const Tensor& values) {
   bool is_one = false;
-  dispatch_accumulator(float_dtype("input", values), [&]<class A> {
+  dispatch_accumulator(float_dtype("input", values), [&]<class A>() {
     const A *first = read_pointer<A>(values), *end = first + values.numel();
     is_one = first != end && *first != 0 && std::count(first, end, *first) == end - first;
   });

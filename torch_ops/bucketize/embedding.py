@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import FLOATS, accumulator_dtype, check_integer, check_tensor
-from ..native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward
-from ..rows import gather_rows, row_logits, table_gradient
-from ..table_module import TableModule, matching_parts
+from .._core.checks import FLOATS, accumulator_dtype, check_integer, check_tensor
+from .._core.private import is_transformed
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
+from .._core.table_module import TableModule, matching_parts
+from ..ops.rows import gather_rows, row_logits, table_gradient
 from .module import BatchBucketize, Device
 from .search import check_feature, find_buckets
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..checks import check_integer, check_tensor
+from .._core.checks import check_integer, check_tensor
 from .quantiles import fit_columns
 from .search import NUMBERS, check_feature, check_layout, check_lengths, check_order, find_buckets
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, accumulator_dtype, check_shape, check_tensor
-from ..ids import checked_ids, require
-from ..native import Kernel, Operator
+from .._core.checks import FLOATS, accumulator_dtype, check_shape, check_tensor
+from .._core.ids import checked_ids, require
+from .._core.registration import Kernel, Operator
 
 NUMBERS = (*FLOATS, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 INDEX_TYPES = (torch.int64, torch.int32)
@@ -162,8 +162,6 @@ def batch_bucketize(feature: Tensor, indices: Tensor, boundaries: Tensor, length
     Returns:
         `(*, F)`, int32: how many boundaries of list f lie below `feature[..., indices[f]]`.
     """
-    if (buckets := _batch_bucketize.attempt(feature, indices, boundaries, lengths, True)) is not None:
-        return buckets
     check_layout(indices, boundaries, lengths)
     check_feature(feature, boundaries)
     return _batch_bucketize(feature, indices, boundaries, lengths, True)

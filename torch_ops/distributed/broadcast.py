@@ -6,8 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .._core.fixed_state import Structure
 from ..bucketize import BatchBucketize
-from ..structure import Structure
 
 
 def fixed_buffers(model: nn.Module) -> dict[str, Tensor]:

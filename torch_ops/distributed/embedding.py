@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_tensor
-from ..ids import checked_ids
+from .._core.checks import check_tensor
+from .._core.ids import checked_ids
 from .exchange import Ranks, collective
 from .local_shard import local_shard, shard_generator
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DeviceMesh
 
-from ..checks import accumulator_dtype
+from .._core.checks import accumulator_dtype
 
 MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 _FAILED = -1

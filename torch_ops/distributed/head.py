@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import accumulator_dtype
+from .._core.checks import accumulator_dtype
+from .._core.ids import checked_ids
 from ..heads.head import Head
-from ..heads.softmax import all_logits
-from ..ids import checked_ids
-from ..rows import lookup_rows
+from ..ops.rows import lookup_rows
+from ..ops.softmax import all_logits
 from .exchange import Pool, Ranks, collective
 from .local_shard import local_shard, shard_generator
 

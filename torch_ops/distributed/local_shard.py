@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-from ..rows import sparse_rows
+from .._core.private import sparse_rows
 from .exchange import held_rows
 
 # The live graph nodes that will give their table a dense gradient.

@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..checks import accumulator_dtype
+from .._core.checks import accumulator_dtype
+from .._core.private import sparse_rows
+from ..ops.rows import table_gradient
 from ..optim.gradients import gradient_rows
-from ..rows import sparse_rows, table_gradient
 
 # What a rank announces for a table in place of its number of rows.
 NO_GRADIENT, DENSE, RESTING = -1, -2, -3

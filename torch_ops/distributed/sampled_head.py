@@ -4,10 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import accumulator_dtype
+from .._core.checks import accumulator_dtype
 from ..heads.sampled import SampledHead
-from ..losses.conventions import check_table, flat_sample_weight
-from ..whole_table import best_of, scan_logits
+from ..ops.conventions import check_table, flat_sample_weight
+from ..ops.table_pass import best_of, scan_logits
 from .exchange import Pool, Ranks, collective, held_rows
 from .head import ShardedHead
 from .local_shard import from_shard

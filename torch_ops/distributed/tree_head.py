@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import accumulator_dtype
+from .._core.checks import accumulator_dtype
+from .._core.ids import checked_ids
 from ..heads.hierarchical import HierarchicalSigmoid, random_descent
-from ..ids import checked_ids
-from ..losses import conventions
-from ..losses.hsigmoid import edge_losses
-from ..rows import row_logits
-from ..trees.log_prob import leaf_log_probs
+from ..ops import conventions
+from ..ops.hsigmoid_loss import edge_losses
+from ..ops.rows import row_logits
+from ..ops.tree_log_prob import leaf_log_probs
 from ..trees.walks import path_edges
 from .exchange import Pool, collective
 from .head import ShardedHead

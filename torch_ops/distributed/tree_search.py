@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ids import require
+from .._core.ids import require
+from ..ops.table_pass import best_of, block_size
 from ..trees import Tree
 from ..trees.walks import damaged_tree
-from ..whole_table import best_of, block_size
 
 # The logits at nodes (N, X), where -1 is no node. None when no rank has a node left to ask for.
 LogitsAt = Callable[[Tensor], Tensor | None]

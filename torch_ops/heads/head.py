@@ -5,12 +5,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..checks import FLOATS, check_integer
-from ..losses.conventions import as_rows, check_table, reduction_code
-from ..randomness import draw_seed
-from ..structure import Structure
-from ..table_module import TableModule
-from ..whole_table import checked_exclude
+from .._core.checks import FLOATS, check_integer
+from .._core.fixed_state import Structure
+from .._core.randomness import draw_seed
+from .._core.table_module import TableModule
+from ..ops.conventions import as_rows, check_table, reduction_code
+from ..ops.table_pass import checked_exclude
 
 StructureT = TypeVar("StructureT", bound=Structure)
 

@@ -3,16 +3,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..checks import accumulator_dtype, check_integer
-from ..ids import checked_ids
-from ..losses.hsigmoid import hsigmoid_loss
-from ..native import Kernel, is_transformed
-from ..randomness import random_uniform
-from ..rows import aten_row_logits
+from .._core.checks import accumulator_dtype, check_integer
+from .._core.ids import checked_ids
+from .._core.private import is_transformed
+from .._core.randomness import random_uniform
+from .._core.registration import Kernel
+from ..ops.hsigmoid_loss import hsigmoid_loss
+from ..ops.rows import aten_row_logits
+from ..ops.table_pass import best_of, block_size, fake_top, without_classes
+from ..ops.tree_log_prob import tree_log_prob
 from ..trees import Tree
-from ..trees.log_prob import tree_log_prob
 from ..trees.walks import damaged_tree
-from ..whole_table import best_of, block_size, fake_top, without_classes
 from .head import Head
 
 

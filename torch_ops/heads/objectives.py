@@ -6,7 +6,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from ..losses import sampled
+from ..ops import sampled_loss as sampled
 from ..sampling import InBatchSampler, Sampler
 from .sampled import SampledHead
 

@@ -5,20 +5,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import accumulator_dtype, check_integer, check_tensor
-from ..ids import checked_ids, may_look
-from ..losses import conventions
-from ..losses.conventions import IDS, as_rows, check_table, check_target
-from ..losses.sampled import sampled_loss
-from ..randomness import random_uniform
-from ..rows import lookup_rows, row_logits
+from .._core.checks import accumulator_dtype, check_integer, check_tensor
+from .._core.ids import checked_ids, may_look
+from .._core.randomness import random_uniform
+from .._core.table_module import matching_parts
+from ..ops import conventions
+from ..ops.conventions import IDS, as_rows, check_table, check_target
+from ..ops.rows import lookup_rows, row_logits
+from ..ops.sampled_loss import sampled_loss
+from ..ops.softmax import all_logits, exact_nll, quantile_classes
+from ..ops.table_pass import log_sum_of_others, scan_logits
 from ..sampling import Candidates, Sampler, UniformSampler
 from ..sampling.candidates import used_ids
 from ..sampling.samplers import FormulaSampler
-from ..table_module import matching_parts
-from ..whole_table import log_sum_of_others, scan_logits
 from .head import Head
-from .softmax import all_logits, exact_nll, quantile_classes
 
 HeadT = TypeVar("HeadT", bound="SampledHead")
 

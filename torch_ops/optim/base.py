@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from ..checks import HALVES
-from . import shards
+from .._core import shards
+from .._core.checks import HALVES
 from .gradients import gradient_rows
 from .rules import ADAMW, RULES, Options, Rule, update_rows_
 from .state import fitted_state, state_tensors

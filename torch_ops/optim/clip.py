@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from ..checks import HALVES
-from ..rows import sparse_rows
-from . import shards
+from .._core import shards
+from .._core.checks import HALVES
+from .._core.private import sparse_rows
 from .gradients import gradient_rows
 
 

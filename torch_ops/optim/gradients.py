@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from ..checks import accumulator_dtype
-from ..ids import require
-from ..native import Kernel
-from ..rows import table_gradient
-from . import shards
+from .._core import shards
+from .._core.checks import accumulator_dtype
+from .._core.ids import require
+from .._core.registration import Kernel
+from ..ops.rows import table_gradient
 
 
 def _aten_sum_repeated_rows(values: Tensor, indices: Tensor, rows: int) -> list[Tensor]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from ..checks import check_choice
+from .._core.checks import check_choice
 from .base import Group, RowOptimizer, check_number
 from .rules import ADAGRAD, ADAMW, MOMENTUM, PLAIN_SGD, ROWWISE_ADAGRAD, Options, Rule
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import HALVES, accumulator_dtype
-from ..native import Kernel
+from .._core.checks import HALVES, accumulator_dtype
+from .._core.registration import Kernel
 
 Options = Sequence[float]
 # How many of a parameter's dimensions a state tensor has.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, HALVES, accumulator_dtype
-from . import shards
+from .._core import shards
+from .._core.checks import FLOATS, HALVES, accumulator_dtype
 from .rules import PER_ELEMENT, ROWWISE_ADAGRAD, RULES, Rule
 
 

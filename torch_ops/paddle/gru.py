@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..checks import check_shape
+from .._core.checks import check_shape
 from ..rnn.recurrence import check_values, checked_lengths, gru_layer
 from ..rnn.unit import check_paddle_weights
 from ..rnn.variants import PADDLE, PADDLE_ORIGIN, Activation, activation_code

@@ -3,11 +3,11 @@ import math
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, check_integer, check_shape, check_tensor
-from ..ids import checked_ids
-from ..losses.conventions import IDS, check_table
-from ..losses.hsigmoid import edge_losses
-from ..rows import lookup_rows, row_logits
+from .._core.checks import FLOATS, check_integer, check_shape, check_tensor
+from .._core.ids import checked_ids
+from ..ops.conventions import IDS, check_table
+from ..ops.hsigmoid_loss import edge_losses
+from ..ops.rows import lookup_rows, row_logits
 from ..trees.walks import complete_edges
 
 CLIP = 40.0

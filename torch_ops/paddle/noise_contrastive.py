@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import check_choice, check_integer, check_shape, check_tensor
-from ..ids import checked_ids
-from ..losses.conventions import IDS, check_table, softplus
-from ..randomness import random_bits
-from ..rows import row_logits
+from .._core.checks import check_choice, check_integer, check_shape, check_tensor
+from .._core.fixed_state import Counts, as_array
+from .._core.ids import checked_ids
+from .._core.randomness import random_bits
+from .._core.table_module import TableModule
+from ..ops.conventions import IDS, check_table, softplus
+from ..ops.rows import row_logits
 from ..sampling import LogUniformSampler, UniformSampler, UnigramSampler
 from ..sampling.draws import draw_classes
-from ..structure import Counts, as_array
-from ..table_module import TableModule
 
 SAMPLERS = ("uniform", "log_uniform", "custom_dist")
 REALS = (torch.float32, torch.float64)

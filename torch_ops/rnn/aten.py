@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import accumulator_dtype
-from ..native import is_traced, is_transformed
+from .._core.checks import accumulator_dtype
+from .._core.private import is_transformed
+from .._core.registration import is_traced
 from .variants import ACTIVATIONS, PADDLE, PADDLE_ORIGIN, RESET_AFTER, STANDARD, Variant
 
 

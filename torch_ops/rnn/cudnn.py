@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..native import backends, backward_through, is_traced, is_transformed, needs_aten_backward
+from .._build import backends
+from .._core.private import is_transformed
+from .._core.registration import backward_through, is_traced, needs_aten_backward
 from .variants import STANDARD
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_shape
+from .._core.checks import check_shape
 
 _DEFAULTS = {
     "activation": "tanh",

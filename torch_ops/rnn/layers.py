@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..checks import check_integer, check_shape, check_tensor
+from .._core.checks import check_integer, check_shape, check_tensor
 from . import cudnn, keras
 from .recurrence import check_values, checked_lengths, fastest, gru_layer
 from .variants import RESET_AFTER, RESET_BEFORE, STANDARD, Activation, describe_activations, variant

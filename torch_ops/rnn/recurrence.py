@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, accumulator_dtype, check_input_dtype, check_shape, check_tensor
-from ..native import Kernel, Operator, backward_through, is_traced, needs_aten_backward
+from .._core.checks import FLOATS, accumulator_dtype, check_input_dtype, check_shape, check_tensor
+from .._core.registration import Kernel, Operator, backward_through, is_traced, needs_aten_backward
 from . import aten
 from .aten import hidden_size
 

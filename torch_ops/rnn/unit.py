@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..checks import FLOATS, accumulator_dtype, check_integer, check_shape, check_tensor
-from ..native import Kernel, Operator, backward_through, needs_aten_backward
+from .._core.checks import FLOATS, accumulator_dtype, check_integer, check_shape, check_tensor
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
 from . import aten
 from .recurrence import check_values, fake_gradients, fastest, only_needed
 from .variants import PADDLE, PADDLE_ORIGIN, Activation, Variant, describe_activations, variant

@@ -3,8 +3,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..checks import check_tensor
-from ..ids import checked_ids, where_present
+from .._core.checks import check_tensor
+from .._core.ids import checked_ids, where_present
 
 
 class Candidates(NamedTuple):

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ids import checked_ids, require
-from ..native import Kernel, is_transformed
-from ..randomness import random_bits, random_uniform, top_bits
+from .._core.ids import checked_ids, require
+from .._core.private import is_transformed
+from .._core.randomness import random_bits, random_uniform, top_bits
+from .._core.registration import Kernel
 from .tables import BLOCK, LOG_UNIFORM, UNIFORM, UNIGRAM
 
 

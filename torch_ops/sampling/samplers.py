@@ -7,11 +7,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..checks import check_integer, check_tensor
-from ..ids import require
-from ..native import is_traced, is_transformed
-from ..randomness import draw_seed
-from ..structure import Counts, Structure, as_array, checked_counts
+from .._core.checks import check_integer, check_tensor
+from .._core.fixed_state import Counts, Structure, as_array, checked_counts
+from .._core.ids import require
+from .._core.private import is_transformed
+from .._core.randomness import draw_seed
+from .._core.registration import is_traced
 from . import tables
 from .candidates import Candidates
 from .draws import class_log_probs, draw_candidates, draw_classes, never_drawn

@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..randomness import draw_seed
-from ..rows import row_logits, table_gradient
+from .._core.randomness import draw_seed
+from ..ops.rows import row_logits, table_gradient
 
 POWER_ITERATIONS = 4
 REFINEMENTS = 3

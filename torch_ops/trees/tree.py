@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checks import check_integer, check_tensor
-from ..ids import checked_ids
-from ..structure import Counts, Structure, as_array, checked_counts
+from .._core.checks import check_integer, check_tensor
+from .._core.fixed_state import Counts, Structure, as_array, checked_counts
+from .._core.ids import checked_ids
 from .cluster import cluster_parent_edges
 from .from_paths import parent_edges_of_paths
 from .huffman import huffman_parent_edges

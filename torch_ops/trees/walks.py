@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ids import may_look, require
-from ..native import Kernel
+from .._core.ids import may_look, require
+from .._core.registration import Kernel
 
 
 def damaged_tree() -> ValueError:

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import accumulator_dtype, check_integer, check_tensor
-from .ids import checked_ids
-from .losses.conventions import IDS, as_rows, check_table
-from .native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward, without_autocast
+from .._core.checks import accumulator_dtype, check_integer, check_tensor
+from .._core.ids import checked_ids
+from .._core.private import is_transformed
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward, without_autocast
+from .conventions import IDS, as_rows, check_table
 
 
 def topk_logits(

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import FLOATS, accumulator_dtype, check_shape, check_tensor
-from ..ids import checked_ids, masked, may_look, where_present
-from ..native import Kernel, Operator, backward_through, needs_aten_backward, uses_kernels, without_autocast
-from ..rows import aten_row_logits, lookup_rows, row_logits
+from .._build.backends import uses_kernels
+from .._core.checks import FLOATS, accumulator_dtype, check_shape, check_tensor
+from .._core.ids import checked_ids, masked, may_look, where_present
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward, without_autocast
 from ..sampling.candidates import Candidates, used_ids
 from . import conventions
-from .conventions import IDS, REDUCTIONS, as_rows, may_attempt, needed_gradients, reduce_losses, softplus
+from .conventions import IDS, as_rows, needed_gradients, reduce_losses, softplus
+from .rows import aten_row_logits, lookup_rows, row_logits
 
 NCE, SOFTMAX, NEGATIVE_SAMPLING = range(3)  # as in csrc/ops/sampled_loss.cpp
 
@@ -168,16 +169,6 @@ def sampled_loss(
     is_checked: bool = False,
 ) -> Tensor:
     """Checks and flattens the arguments for the operator. With `is_checked`, the input may be wider than the table."""
-    if (
-        may_attempt(input, weight, bias, ignore_index, reduction, sparse)
-        and isinstance(candidates, Candidates)
-        and isinstance(target, Tensor)
-        and target.dim() == (2 if multi_target else 1)
-    ):
-        codes = ignore_index, REDUCTIONS.index(reduction), objective, removes_hits, sparse
-        loss = _sampled_loss.attempt(input, target, weight, bias, *candidates, sample_weight, *codes)
-        if loss is not None:
-            return loss
     if not is_checked:
         _check(input, target, weight, bias, candidates, multi_target, sparse)
     negatives, negative_log_count, target_log_count, mask = candidates

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .native import Kernel, is_traced, is_transformed
+from .private import assert_on_device, is_transformed
+from .registration import Kernel, is_traced
 
 
 def may_look(tensor: Tensor) -> bool:
@@ -17,7 +18,7 @@ def may_look(tensor: Tensor) -> bool:
 def require(holds: Tensor, error: Callable[[], Exception]) -> None:
     """Raises `error()` unless all of `holds`. On a GPU it is a device-side assert."""
     if holds.is_cuda:
-        torch._assert_async(holds.all())
+        assert_on_device(holds.all())
     elif not holds.all():
         raise error()
 

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import accumulator_dtype
-from ..ids import may_look
-from ..losses.conventions import softplus
-from ..native import Kernel, without_autocast
-from ..whole_table import block_size
+from .._core.checks import accumulator_dtype
+from .._core.ids import may_look
+from .._core.registration import Kernel, without_autocast
+from .conventions import softplus
+from .table_pass import block_size
 
 
 def exact_nll(logits: Tensor, is_target: Tensor, one_logit: Tensor, others: Tensor) -> Tensor:

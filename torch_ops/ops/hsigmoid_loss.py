@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checks import check_tensor
-from ..ids import checked_ids, where_present
-from ..native import Kernel, Operator, backward_through, needs_aten_backward
-from ..rows import aten_row_logits
+from .._core.checks import check_tensor
+from .._core.ids import checked_ids, where_present
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
 from ..trees import Tree
 from ..trees.walks import complete_edges, path_edges
 from . import conventions
-from .conventions import IDS, REDUCTIONS, as_rows, may_attempt, needed_gradients, reduce_losses, softplus
+from .conventions import IDS, as_rows, needed_gradients, reduce_losses, softplus
+from .rows import aten_row_logits
 
 
 def hsigmoid_loss(
@@ -42,15 +42,6 @@ def hsigmoid_loss(
         reduction: "none", "sum", or "mean" over the examples that are not ignored.
         sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
     """
-    if may_attempt(input, weight, bias, ignore_index, reduction, sparse) and (
-        tree is None or isinstance(tree, Tree)
-    ):
-        edges, code = None if tree is None else tree.parent_edges, REDUCTIONS.index(reduction)
-        loss = _hsigmoid_loss.attempt(
-            input, target, weight, bias, edges, sample_weight, ignore_index, code, sparse
-        )
-        if loss is not None:
-            return loss
     conventions.check_table(input, weight, bias, sparse)
     conventions.check_target(input, target)
     loss = _hsigmoid_loss(

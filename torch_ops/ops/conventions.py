@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import (
+from .._core.checks import (
     FLOATS,
     accumulator_dtype,
     check_choice,
@@ -15,28 +15,12 @@ from ..checks import (
     check_shape,
     check_tensor,
 )
-from ..ids import masked
-from ..native import PLAIN_TENSORS
-from ..rows import fake_table_gradient
+from .._core.ids import masked
+from .rows import fake_table_gradient
 
 REDUCTIONS = ("none", "mean", "sum")  # Operators take the position.
 NONE, MEAN = 0, 1
 IDS = (torch.int64,)
-
-
-def may_attempt(
-    input: Tensor, weight: Tensor, bias: Tensor | None, ignore_index: int, reduction: str, sparse: bool
-) -> bool:
-    """Whether a loss's arguments need no reshaping, and keep the rules that `Operator.attempt` cannot check."""
-    return (
-        type(input) in PLAIN_TENSORS
-        and type(weight) in PLAIN_TENSORS
-        and input.dim() == 2
-        and input.dtype == weight.dtype
-        and type(ignore_index) is int
-        and reduction in REDUCTIONS
-        and (not sparse or (weight.is_leaf and (bias is None or (isinstance(bias, Tensor) and bias.is_leaf))))
-    )
 
 
 def check_table(input: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool = False) -> None:

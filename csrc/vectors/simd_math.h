@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/simd.h"
+#include "vectors/simd.h"
 
 namespace torch_ops::math {
 

@@ -1,4 +1,4 @@
-#include "cpu/gemm.h"
+#include "vectors/gemm.h"
 
 #include <array>
 

@@ -6,7 +6,7 @@
 
 #include <memory>
 
-#include "cpu/simd.h"
+#include "vectors/simd.h"
 
 namespace torch_ops::gemm {
 

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 import torch
 
 from . import build
-from .recipes import BuildError, cpu_recipe, cuda_recipe
+from .recipes import BuildError
+from .recipes import cpu_recipe
+from .recipes import cuda_recipe
 
 RECIPES = {"cpu": cpu_recipe, "cuda": cuda_recipe}
 

@@ -37,11 +37,14 @@ class Recipe(NamedTuple):
     def files(self, *folders: str) -> list[Path]:
         return sorted(path for folder in folders for path in (self.root / folder).glob("[!.]*.*"))
 
+    def kernel_folders(self) -> tuple[str, ...]:
+        return ("vectors", "cpu") if self.device == "cpu" else (self.device,)
+
     def key(self) -> str:
         """Names the cache entry. No path or compiler is in it, so a filled cache can be shipped."""
         system = (torch.__version__, torch.version.git_version, sys.platform, platform.machine())
         digest = hashlib.sha256(repr((system, self.flags, self.nvcc_flags, self.link_flags)).encode())
-        for path in self.files("common", "ops", self.device):
+        for path in self.files("common", "ops", *self.kernel_folders()):
             digest.update(path.name.encode() + path.read_bytes())
         return f"{self.device}-{digest.hexdigest()[:20]}"
 

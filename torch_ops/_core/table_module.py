@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from .optim import shards
+from . import shards
 
 if TYPE_CHECKING:
     _Base = nn.Module

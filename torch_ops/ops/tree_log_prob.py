@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..checks import accumulator_dtype
-from ..native import Kernel, Operator, backward_through
-from .walks import sums_from_root
+from .._core.checks import accumulator_dtype
+from .._core.registration import Kernel, Operator, backward_through
+from ..trees.walks import sums_from_root
 
 
 def _aten_log_prob(

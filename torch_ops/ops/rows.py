@@ -3,26 +3,16 @@
 N examples, K rows each, D features. An id of -1 means no row. `csrc/common/rows.h` describes the kernels.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .checks import HALVES, accumulator_dtype
-from .ids import checked_ids, masked, where_present
-from .native import Kernel, Operator, backward_through, is_transformed, needs_aten_backward
-
-
-def sparse_rows(
-    indices: Tensor, values: Tensor, shape: Sequence[int], is_coalesced: bool | None = None
-) -> Tensor:
-    """A COO tensor of indices that are known to be valid. In PyTorch 2.11 the public function warns of that."""
-    options = dict(
-        dtype=values.dtype, layout=torch.sparse_coo, device=values.device, is_coalesced=is_coalesced
-    )
-    return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape, **options)
+from .._core.checks import HALVES, accumulator_dtype
+from .._core.ids import checked_ids, masked, where_present
+from .._core.private import is_transformed, sparse_rows
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
 
 
 def gather_rows(table: Tensor, ids: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ Schemas, fakes and ATen versions live in Python. The native libraries only add C
 A schema's first argument is a tensor on the device that the call runs on.
 """
 
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,23 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad, _are_functorch_transforms_active
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from . import backends
-from .backends import uses_kernels
+from .._build import backends
+from .._build.backends import uses_kernels
+from . import private
+from .private import is_transformed, is_under_torch_func
 
 _LIBRARY = torch.library.Library("torch_ops", "DEF")
 _REVISION = zlib.crc32(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 )
-# The older vmap, which `is_grads_batched` and vectorised Jacobians use.
-_VMAP_MODE: Any = torch._C._parse_dispatch_key("VmapMode")
-_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
 def _define(schema: str) -> tuple[str, Any]:
@@ -37,23 +33,23 @@ def _define(schema: str) -> tuple[str, Any]:
     return qualified, getattr(getattr(torch.ops.torch_ops, name), overload or "default")
 
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward-mode differentiation is at work, which only ATen versions serve."""
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def is_traced(tensor: Tensor) -> bool:
     """Whether the tensor's values are out of reach, so that Python may not branch on them."""
-    return is_compiling() or tensor.is_meta or isinstance(tensor, (FakeTensor, FunctionalTensor))
+    return (
+        is_compiling()
+        or tensor.is_meta
+        or (type(tensor) not in _PLAIN_TENSORS and private.is_symbolic(tensor))
+    )
 
 
 def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     """ATen versions choose their own precision, as the kernels do."""
 
     def run(*args: Any) -> Any:
-        if not torch._C._is_any_autocast_enabled() or args[0].is_meta:
+        device_type = "cpu" if args[0].is_cpu else args[0].device.type
+        if device_type == "meta" or not torch.is_autocast_enabled(device_type):
             return function(*args)
-        with torch.autocast(args[0].device.type, enabled=False):
+        with torch.autocast(device_type, enabled=False):
             return function(*args)
 
     return run
@@ -97,7 +93,7 @@ class Kernel:
     def __call__(self, *args: Any) -> Any:
         if is_compiling() or self._aten is None:
             return self.op(*args)
-        if _are_functorch_transforms_active():
+        if is_under_torch_func():
             return self.op(*args) if self._has_vmap_rule else self._aten(*args)
         if uses_kernels(args[0]) or is_traced(args[0]):
             return self.op(*args)
@@ -141,8 +137,7 @@ class Operator:
         traceable: bool = True,
         constants: tuple[str, ...] = (),
     ) -> None:
-        # Function.apply's Python layer only prepares for torch.func, which never gets here.
-        self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._apply = private.direct_apply(function)
         self._infer = infer
         self.aten = without_autocast(aten)
         self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer)
@@ -152,9 +147,8 @@ class Operator:
         # names that tell the back end and the revision, while exported programs get the lasting one.
         self._compiled_op = self._register(schema.replace("(", f".auto_{_REVISION}(", 1), self._run)
         self._compiled_aten_op = self._register(schema.replace("(", f".aten_{_REVISION}(", 1), self._run_aten)
-        self._constants = [
-            i for i, argument in enumerate(self.op._schema.arguments) if argument.name in constants
-        ]
+        names = re.findall(r"(\w+)[,)]", schema.partition("->")[0])
+        self._constants = [names.index(name) for name in constants]
 
     @staticmethod
     def _register(schema: str, implementation: Callable[..., Any]) -> Any:
@@ -166,46 +160,34 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if not is_compiling():
             return self._run(*args)
-        if torch.compiler._is_exporting_flag:  # In PyTorch 2.11, is_exporting() is true under compile too.
+        if private.is_exporting():
             return self.op(*args)
         if self._takes_sparse and args[-1] and torch.is_grad_enabled():
             return _run_eagerly(self, *args)
         return self._compiled_aten_op(*args) if backends.mode == "aten" else self._compiled_op(*args)
 
-    def attempt(self, *args: Any) -> Any:
-        """The result for unchecked arguments, or None if the kernels are not in use or refuse them.
-
-        The bindings check shapes, dtypes and devices anyway, and doing so in Python too adds up to a tenth to a small
-        call. So a caller that meets the rules that they do not know tries this first. On None it runs its own
-        checks, which word the error, and calls the operator.
-        """
-        if is_compiling() or type(args[0]) not in PLAIN_TENSORS:
-            return None
-        try:
-            return self._run_kernels(args)
-        except (AttributeError, TypeError, ValueError, RuntimeError):
-            return None
-
     def _run(self, *args: Any) -> Any:
-        result = self._run_kernels(args)
-        return self._run_aten(*args) if result is None else result
-
-    def _run_kernels(self, args: tuple[Any, ...]) -> Any:
-        """None for a call that ATen must serve."""
         if is_transformed() or not uses_kernels(args[0]):
-            return None
-        if torch.is_grad_enabled() and _any_requires_grad(*args):
-            for position in self._constants:
-                if args[position] is not None and args[position].requires_grad:
-                    return None
-            return self._apply(*args)
-        return self._infer(*args)
+            return self._run_aten(*args)
+        if not (torch.is_grad_enabled() and _any_requires_grad(args)):
+            return self._infer(*args)
+        for position in self._constants:
+            if args[position] is not None and args[position].requires_grad:
+                return self._run_aten(*args)
+        return self._apply(*args)
 
     def _run_aten(self, *args: Any) -> Any:
         return self._traced_aten(*args) if is_traced(args[0]) and not is_transformed() else self.aten(*args)
 
 
-@torch._disable_dynamo  # torch.compiler.disable would import the compiler along with this package.
+def _any_requires_grad(args: Sequence[Any]) -> bool:
+    for arg in args:  # noqa: SIM110  (A generator takes three times as long.)
+        if isinstance(arg, Tensor) and arg.requires_grad:
+            return True
+    return False
+
+
+@private.outside_the_compiler
 def _run_eagerly(operator: Operator, *args: Any) -> Any:
     return operator._run(*args)
 
@@ -225,11 +207,9 @@ def _opaque(schema: str, aten: Callable[..., Any], infer: Callable[..., Any]) ->
 
     def run_backward(*args: Any) -> list[Tensor]:
         *inputs, grads, needs = args
-        with torch._C._PreserveDispatchKeyGuard(), torch.no_grad():
-            for key in (torch.DispatchKey.AutogradFunctionality, torch.DispatchKey.ADInplaceOrView):
-                torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)  # Off inside any kernel.
-            inputs = [arg.detach().requires_grad_() if needed else arg for arg, needed in zip(inputs, needs)]
-            results = backward_through(aten, inputs, needs, grads)
+        inputs = [arg.detach().requires_grad_() if needed else arg for arg, needed in zip(inputs, needs)]
+        with torch.no_grad():
+            results = private.with_autograd(lambda: backward_through(aten, inputs, needs, grads))
         pairs = [
             (arg.new_zeros(arg.shape), grad) for arg, grad, needed in zip(inputs, results, needs) if needed
         ]
@@ -262,7 +242,7 @@ def _opaque(schema: str, aten: Callable[..., Any], infer: Callable[..., Any]) ->
 
 def needs_aten_backward() -> bool:
     """Whether this backward pass is itself being differentiated or mapped, which kernels cannot serve."""
-    return torch.is_grad_enabled() or _are_functorch_transforms_active() or _is_key_included(_VMAP_MODE)
+    return torch.is_grad_enabled() or is_under_torch_func() or private.has_batched_gradients()
 
 
 def backward_through(

@@ -16,7 +16,10 @@ from pathlib import Path
 
 import torch
 
-from .recipes import BuildError, Recipe, cxx_command, nvcc_path
+from .recipes import BuildError
+from .recipes import Recipe
+from .recipes import cxx_command
+from .recipes import nvcc_path
 
 TIMEOUT_SECONDS = 900
 
@@ -98,7 +101,7 @@ def _write_plan(recipe: Recipe, folder: Path) -> None:
     # The bindings are compiled as one file, so PyTorch's headers are parsed once.
     bindings = (f'#include "ops/{path.name}"\n' for path in recipe.files("ops") if path.suffix == ".cpp")
     (folder / "bindings.cpp").write_text("".join(bindings))
-    kernels = [path for path in recipe.files(recipe.device) if path.suffix in (".cpp", ".cu")]
+    kernels = [path for path in recipe.files(*recipe.kernel_folders()) if path.suffix in (".cpp", ".cu")]
 
     cxx = cxx_command()
     commands = {

@@ -1,0 +1,1 @@
+"""Recipes for the native libraries, building and loading them, and choosing a back end."""
