@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel, _DDPJoinHook, _find_tensors
 
+from .._core.table_module import TableModule
 from .broadcast import broadcast_, fixed_buffers
 from .row_average import average_gradients
 from .sharding import sharded_parameters
@@ -44,7 +45,7 @@ class RowDataParallel(DistributedDataParallel):
 
     def __init__(self, model: nn.Module, sparse: set[Tensor], sharded: set[Tensor], **options: Any) -> None:
         for module in model.modules():
-            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
+            if isinstance(module, (TableModule, nn.Embedding, nn.EmbeddingBag)) and module.sparse:
                 sparse = sparse | set(module.parameters(recurse=False))
         left_alone = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
         tables = [
