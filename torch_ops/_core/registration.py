@@ -26,11 +26,23 @@ _REVISION = zlib.crc32(
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
-def _define(schema: str) -> tuple[str, Any]:
+def _define(schema: str, tags: Sequence[torch.Tag]) -> tuple[str, Any]:
     qualified = schema.partition("(")[0]
     name, _, overload = qualified.partition(".")
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     return qualified, getattr(getattr(torch.ops.torch_ops, name), overload or "default")
+
+
+def _argument_names(schema: str) -> list[str]:
+    return re.findall(r"(\w+)(?:=[^,]*)?(?:,|\)\s*$)", schema.partition("->")[0])
+
+
+def _in_order(names: list[str], args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """All arguments by position. The keywords must be the schema's last arguments, in any order."""
+    rest = names[len(args) :]
+    if len(rest) != len(keywords):
+        raise TypeError(f"expected the keywords {rest}, got {list(keywords)}")
+    return (*args, *[keywords[name] for name in rest])
 
 
 def is_traced(tensor: Tensor) -> bool:
@@ -71,7 +83,8 @@ class Kernel:
 
     `fake` gives the outputs' shapes. `aten`, if given, runs wherever no native kernel does, and need not be
     traceable. Without it, only an `Operator`'s `Function` may call the kernel. `vmap` is a rule for
-    `torch.library.register_vmap`; without one, `torch.func` transforms go through `aten`.
+    `torch.library.register_vmap`; without one, `torch.func` transforms go through `aten`. `tags` are
+    PyTorch's, such as `cudagraph_unsafe`. A call may pass its last arguments by keyword.
     """
 
     def __init__(
@@ -80,8 +93,10 @@ class Kernel:
         fake: Callable[..., Any],
         aten: Callable[..., Any] | None = None,
         vmap: Callable[..., Any] | None = None,
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
-        name, self.op = _define(schema)
+        name, self.op = _define(schema, tags)
+        self._names = _argument_names(schema)
         self._aten = without_autocast(aten) if aten else None
         self._has_vmap_rule = vmap is not None
         _LIBRARY.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
@@ -90,7 +105,9 @@ class Kernel:
         if vmap:
             torch.library.register_vmap(self.op, vmap, lib=_LIBRARY)
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if keywords:
+            args = _in_order(self._names, args, keywords)
         if is_compiling() or self._aten is None:
             return self.op(*args)
         if is_under_torch_func():
@@ -126,6 +143,7 @@ class Operator:
     one backward. That suits a long loop, or shapes that depend on the data. An operator whose last argument
     is `bool sparse` leaves the compiled graph when that is true, since Inductor has no sparse gradients.
     `constants` names arguments that `function` has no gradient for; if one needs it, `aten` runs instead.
+    `tags` go on the operator and on those opaque steps. A call may pass its last arguments by keyword.
     """
 
     def __init__(
@@ -136,28 +154,30 @@ class Operator:
         infer: Callable[..., Any],
         traceable: bool = True,
         constants: tuple[str, ...] = (),
+        tags: Sequence[torch.Tag] = (),
     ) -> None:
+        self._names, self._tags = _argument_names(schema), tags
         self._apply = private.direct_apply(function)
         self._infer = infer
         self.aten = without_autocast(aten)
-        self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer)
+        self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer, tags)
         self._takes_sparse = "bool sparse)" in schema
         self.op = self._register(schema, self._run)
         # The compiler's disk cache knows a graph by its operators' names, not by what they expand to. So it gets
         # names that tell the back end and the revision, while exported programs get the lasting one.
         self._compiled_op = self._register(schema.replace("(", f".auto_{_REVISION}(", 1), self._run)
         self._compiled_aten_op = self._register(schema.replace("(", f".aten_{_REVISION}(", 1), self._run_aten)
-        names = re.findall(r"(\w+)[,)]", schema.partition("->")[0])
-        self._constants = [names.index(name) for name in constants]
+        self._constants = [self._names.index(name) for name in constants]
 
-    @staticmethod
-    def _register(schema: str, implementation: Callable[..., Any]) -> Any:
-        name, op = _define(schema)
+    def _register(self, schema: str, implementation: Callable[..., Any]) -> Any:
+        name, op = _define(schema, self._tags)
         for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
             _LIBRARY.impl(name, implementation, key)
         return op
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        if keywords:
+            args = _in_order(self._names, args, keywords)
         if not is_compiling():
             return self._run(*args)
         if private.is_exporting():
@@ -192,7 +212,9 @@ def _run_eagerly(operator: Operator, *args: Any) -> Any:
     return operator._run(*args)
 
 
-def _opaque(schema: str, aten: Callable[..., Any], infer: Callable[..., Any]) -> Callable[..., Any]:
+def _opaque(
+    schema: str, aten: Callable[..., Any], infer: Callable[..., Any], tags: Sequence[torch.Tag]
+) -> Callable[..., Any]:
     """`aten` as two kernels. The backward one runs it again, under autograd."""
     name, _, signature = schema.partition("(")
     arguments = signature.partition(") ->")[0]
@@ -215,11 +237,12 @@ def _opaque(schema: str, aten: Callable[..., Any], infer: Callable[..., Any]) ->
         ]
         return [zeros if grad is None else zeros.add_(grad) for zeros, grad in pairs]
 
-    forward_kernel = Kernel(f"_{name}_on_aten({signature}", infer, run)
+    forward_kernel = Kernel(f"_{name}_on_aten({signature}", infer, run, tags=tags)
     backward_kernel = Kernel(
         f"_{name}_on_aten_backward({arguments}, Tensor[] grads, bool[] needs) -> Tensor[]",
         lambda *args: [arg.new_empty(arg.shape) for arg, needed in zip(args, args[-1]) if needed],
         run_backward,
+        tags=tags,
     )
 
     class Opaque(torch.autograd.Function):
