@@ -6,7 +6,6 @@ source. Both have AddressSanitizer and UndefinedBehaviorSanitizer. To run any te
     python -m tests.instrumented emulated tests/test_rows.py
 """
 
-import hashlib
 import os
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from torch_ops._build import backends, build, recipes
 
 KIND = os.environ.get("TORCH_OPS_TEST_BUILD")
 ROOT = Path(__file__).parent.parent
-EMULATOR = ROOT / "tests" / "emulation" / "cuda_emulator.h"
+EMULATOR = tuple(sorted(ROOT.glob("tests/emulation/*.h")))
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all")
 
 
@@ -24,12 +23,9 @@ def recipe(kind, root=recipes.CSRC):
     checking = ("-O1", "-g1", *SANITIZERS)
     if kind == "sanitized":
         return recipes.Recipe("cpu", recipes.cpu_recipe().flags + checking, link_flags=SANITIZERS, root=root)
-    # The emulator's digest is among the flags so that the cache key follows it.
-    digest = hashlib.sha256(EMULATOR.read_bytes()).hexdigest()[:8]
-    emulation = ("-include", str(EMULATOR), f"-DTORCH_OPS_EMULATED=0x{digest}", "-Wno-unknown-pragmas")
-    return recipes.Recipe(
-        "cuda", recipes.host_flags("CPU") + checking + emulation, link_flags=SANITIZERS, root=root
-    )
+    emulation = ("-include", "cuda_emulator.h", "-DTORCH_OPS_EMULATED", "-Wno-unknown-pragmas")
+    flags = recipes.host_flags("CPU") + checking + emulation
+    return recipes.Recipe("cuda", flags, link_flags=SANITIZERS, root=root, extra_headers=EMULATOR)
 
 
 def install():

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -63,6 +64,13 @@ def start(tmp_path):
     return start
 
 
+@pytest.fixture
+def tiny(start, monkeypatch):
+    """The recipe of that one file, to be built in this process."""
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(start.cache.parent))
+    return recipes.cpu_recipe()._replace(root=start.sources)
+
+
 def finish(process, status=0):
     output, errors = process.communicate(timeout=600)
     assert process.returncode == status, errors
@@ -105,11 +113,31 @@ def test_two_pytorch_versions_share_a_cache_and_need_no_compiler_after(start):
     assert len(list(start.cache.glob("*.so"))) == 2
 
 
-@pytest.mark.parametrize("size", [0, 5000])
-def test_a_library_that_was_cut_short_is_built_again(start, size):
-    finish(start(LOAD_TINY))
-    os.truncate(next(start.cache.glob("*.so")), size)
-    assert finish(start(LOAD_TINY))[0] == "cpu"
+DAMAGE = {
+    "cut short": lambda content: content[:5000],
+    "tail zeroed": lambda content: content[:5000].ljust(len(content), b"\0"),
+    "one bit": lambda content: content[:-1] + bytes([content[-1] ^ 1]),
+}
+
+
+def test_a_damaged_library_is_built_again(tiny):
+    library = build.build(tiny)
+    whole = library.read_bytes()
+    for kind, damage in DAMAGE.items():
+        library.write_bytes(damage(whole))
+        assert build.build(tiny).read_bytes() == whole, kind
+
+
+def test_an_edit_during_the_build_does_not_reach_the_library(tiny, monkeypatch):
+    run_ninja = build._run_ninja
+
+    def edit_then_run(folder):
+        (tiny.root / "cpu" / "tiny.cpp").write_text("#error half saved")
+        run_ninja(folder)
+
+    key = tiny.key()
+    monkeypatch.setattr(build, "_run_ninja", edit_then_run)
+    assert build.build(tiny).stem == key
 
 
 def test_the_key_follows_sources_flags_and_gpu(start):
@@ -147,12 +175,11 @@ def test_aten_by_choice_is_silent_and_builds_nothing(start):
     assert not start.cache.exists()
 
 
-def test_a_compiler_that_hangs_is_given_up(start, tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+def test_a_compiler_that_hangs_is_given_up(tiny, monkeypatch):
     monkeypatch.setenv("CXX", "sh -c 'sleep 60'")
     monkeypatch.setattr(build, "TIMEOUT_SECONDS", 0.3)
     with pytest.raises(recipes.BuildError, match="took over"):
-        build.build(recipes.cpu_recipe()._replace(root=start.sources))
+        build.build(tiny)
 
 
 def test_use_backend_nests_and_checks_its_name():
@@ -164,6 +191,23 @@ def test_use_backend_nests_and_checks_its_name():
         with pytest.raises(ValueError, match="'fast'"), torch_ops.use_backend("fast"):
             pass
     assert backends.mode == before
+
+
+def test_use_backend_is_restored_when_threads_overlap():
+    before, entered, may_leave = backends.mode, threading.Event(), threading.Event()
+
+    def outlast():
+        with torch_ops.use_backend("aten"):
+            entered.set()
+            may_leave.wait(60)
+
+    with torch_ops.use_backend("aten"):
+        (thread := threading.Thread(target=outlast)).start()
+        entered.wait(60)
+    while_one_is_open = backends.mode
+    may_leave.set()
+    thread.join()
+    assert (while_one_is_open, backends.mode) == ("aten", before)
 
 
 def test_an_exported_program_loads_the_kernels_by_itself(tmp_path):

@@ -11,6 +11,10 @@ namespace torch_ops {
 [[noreturn]] void raise_index_error(const char* name, int64_t id, int64_t limit);
 [[noreturn]] void raise_value_error(const char* message);
 
+// Lets Python run the handlers of any signals that have arrived, and throws what they raise. It acts five
+// times a second at most, and on the main thread only. CPU kernels reach it through check_interrupt().
+void run_signal_handlers();
+
 // The current CUDA stream of the current device.
 void* current_stream();
 

@@ -50,7 +50,8 @@ void dispatch(Dtype dtype, Body&& body) {
 // The same with Acc<T>, for kernels that never see a half.
 template <class Body>
 void dispatch_accumulator(Dtype dtype, Body&& body) {
-  dtype == Dtype::float64 ? body.template operator()<double>() : body.template operator()<float>();
+  if (dtype == Dtype::float64) return body.template operator()<double>();
+  return body.template operator()<float>();
 }
 
 HOST_DEVICE constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }

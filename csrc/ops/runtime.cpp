@@ -1,11 +1,18 @@
 // Defines common/runtime.h and ops/binding.h.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+
+#include <chrono>
 
 #include "ops/binding.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#else
+#include <pthread.h>
 #endif
 
 #ifdef TORCH_OPS_GPU
@@ -19,6 +26,29 @@ void raise_index_error(const char* name, int64_t id, int64_t limit) {
 }
 
 void raise_value_error(const char* message) { C10_THROW_ERROR(ValueError, message); }
+
+static bool is_main_thread() {
+#ifdef __linux__
+  return syscall(SYS_gettid) == getpid();
+#else
+  return pthread_main_np();
+#endif
+}
+
+// The operator is an empty Python function (see _build/build.py). The interpreter runs the handlers on
+// entering it, and the dispatcher carries their exception back, so no header of Python's is needed.
+void run_signal_handlers() {
+  using Clock = std::chrono::steady_clock;
+  static thread_local Clock::time_point next_turn;
+  const auto now = Clock::now();
+  if (now < next_turn) return;
+  next_turn = now + std::chrono::milliseconds(200);
+  if (!is_main_thread()) return;
+  if (const auto op = c10::Dispatcher::singleton().findSchema({"torch_ops_runtime::enter_python", ""})) {
+    torch::jit::Stack no_arguments;
+    op->redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &no_arguments);
+  }
+}
 
 #ifdef TORCH_OPS_GPU
 // Through the device-neutral interface, so that this links against a PyTorch without CUDA too.
@@ -85,8 +115,8 @@ Tensor allocate(at::IntArrayRef shape, at::ScalarType type, const Tensor& on_dev
   constexpr uintptr_t kHugePage = 2 << 20;
   if (tensor.nbytes() >= 2 * kHugePage) {
     const auto start = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-    const uintptr_t first = (start + kHugePage - 1) & -kHugePage,
-                    last = (start + tensor.nbytes()) & -kHugePage;
+    const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+    const uintptr_t last = (start + tensor.nbytes()) & -kHugePage;
     madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
   }
 #endif

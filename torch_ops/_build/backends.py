@@ -9,9 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from . import build
-from .recipes import BuildError
-from .recipes import cpu_recipe
-from .recipes import cuda_recipe
+from .recipes import BuildError, cpu_recipe, cuda_recipe
 
 RECIPES = {"cpu": cpu_recipe, "cuda": cuda_recipe}
 
@@ -22,25 +20,41 @@ def _checked_mode(name: str, source: str) -> str:
     return name
 
 
-mode = _checked_mode(os.environ.get("TORCH_OPS_BACKEND", "").strip().lower() or "auto", "TORCH_OPS_BACKEND")
+_default_mode = _checked_mode(
+    os.environ.get("TORCH_OPS_BACKEND", "").strip().lower() or "auto", "TORCH_OPS_BACKEND"
+)
+mode = _default_mode
 loaded: set[str] = set()  # device types
+_choices: dict[object, str] = {}  # the `use_backend` blocks that are open, in the order of entry
 _failures: dict[str, str] = {}
 _warned: set[str] = set()
-_lock = threading.Lock()
+_build_lock = threading.Lock()
+_choice_lock = threading.Lock()
 
 
-def _renew_lock() -> None:
+def _renew_locks() -> None:
     """A child that is forked during a build has no thread that would release the lock."""
-    global _lock
-    _lock = threading.Lock()
+    global _build_lock, _choice_lock
+    _build_lock, _choice_lock = threading.Lock(), threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """What calls on `device` run on: "cpu" or "cuda" for kernels, else "aten". Builds them if needed."""
+    """Names what calls on a device run on, and builds its kernels if need be.
+
+    Args:
+        device: a device or its name.
+
+    Returns:
+        `"cpu"` or `"cuda"` for the kernels, and `"aten"` for plain PyTorch.
+
+    Example:
+        >>> torch_ops.backend("meta")
+        'aten'
+    """
     try:
         device_type = torch.device(device).type
     except RuntimeError as error:
@@ -50,13 +64,30 @@ def backend(device: torch.device | str = "cpu") -> str:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Chooses the back end for all threads: "auto", "native" (a failed build raises) or "aten"."""
+    """Chooses the back end inside a `with` block, for all threads.
+
+    Where blocks overlap, the one that was entered last decides. They may end in any order.
+
+    Args:
+        name: `"auto"` runs on the kernels, or on ATen with a warning if they cannot be built. `"native"`
+            raises in that case. `"aten"` builds nothing.
+
+    Example:
+        >>> with torch_ops.use_backend("aten"):
+        ...     torch_ops.backend("cpu")
+        'aten'
+    """
     global mode
-    previous, mode = mode, _checked_mode(name, "name")
+    block = object()
+    with _choice_lock:
+        _choices[block] = _checked_mode(name, "name")
+        mode = name
     try:
         yield
     finally:
-        mode = previous
+        with _choice_lock:
+            del _choices[block]
+            mode = next(reversed(_choices.values()), _default_mode)
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
@@ -70,7 +101,7 @@ def _has_kernels(device_type: str) -> bool:
         return True
     if device_type == "meta":
         return False
-    with _lock:
+    with _build_lock:
         if device_type not in loaded and device_type not in _failures:
             _try_loading(device_type)
         if device_type in loaded:

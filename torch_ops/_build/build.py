@@ -1,7 +1,7 @@
 """Turns a recipe into a loaded library, through a cache that any number of processes may share.
 
-A build holds an OS lock, which dies with its process, works in a private folder, and renames the finished
-library into place. Loading a finished library takes no lock and no compiler.
+A build holds an OS lock, which dies with its process, compiles a private copy of the sources, and renames
+the finished library into place. Loading a finished library takes no lock and no compiler.
 """
 
 import contextlib
@@ -12,16 +12,19 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
 
-from .recipes import BuildError
-from .recipes import Recipe
-from .recipes import cxx_command
-from .recipes import nvcc_path
+from .recipes import BuildError, Recipe, cxx_command, nvcc_path
 
 TIMEOUT_SECONDS = 900
+
+# Long kernels call this now and then, which lets Python act on Ctrl-C.
+_RUNTIME = torch.library.Library("torch_ops_runtime", "DEF")
+_RUNTIME.define("enter_python() -> ()")
+_RUNTIME.impl("enter_python", lambda: None, "CPU")
 
 
 def cache_folder() -> Path:
@@ -43,10 +46,11 @@ def load(recipe: Recipe) -> None:
 
 
 def build(recipe: Recipe) -> Path:
-    library = cache_folder() / f"{recipe.key()}.so"
+    sources = recipe.sources()
+    library = cache_folder() / f"{recipe.key(sources)}.so"
     try:
         if not _is_whole(library):
-            _build_under_lock(recipe, library)
+            _build_under_lock(recipe, sources, library)
     except OSError as error:
         raise BuildError(
             f"the build cache cannot be written ({error}). Set TORCH_EXTENSIONS_DIR to a writable folder."
@@ -54,15 +58,19 @@ def build(recipe: Recipe) -> Path:
     return library
 
 
+def _checksum(library: Path) -> str:
+    return f"{zlib.crc32(library.read_bytes()):08x}"
+
+
 def _is_whole(library: Path) -> bool:
-    """Loading a library that was cut short, as by a failed copy of the cache, would end the process."""
+    """Loading a damaged library, as a failed copy of the cache leaves, would end the process."""
     try:
-        return library.with_suffix(".size").read_text() == str(library.stat().st_size)
+        return library.with_suffix(".crc").read_text() == _checksum(library)
     except (OSError, UnicodeDecodeError):
         return False
 
 
-def _build_under_lock(recipe: Recipe, library: Path) -> None:
+def _build_under_lock(recipe: Recipe, sources: dict[str, bytes], library: Path) -> None:
     import filelock  # Imported here and below so that a warm start does not pay for them.
 
     library.parent.mkdir(parents=True, exist_ok=True)
@@ -82,14 +90,14 @@ def _build_under_lock(recipe: Recipe, library: Path) -> None:
             shutil.rmtree(abandoned, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as name:
             folder = Path(name)
-            _write_plan(recipe, folder)
+            _write_plan(recipe, sources, folder)
             print(
                 f"torch_ops: building the {recipe.device} kernels, once, in {library.parent}", file=sys.stderr
             )
             _run_ninja(folder)
             with open(folder / "library.so", "rb") as built:
                 os.fsync(built.fileno())
-                library.with_suffix(".size").write_text(str(os.fstat(built.fileno()).st_size))
+            library.with_suffix(".crc").write_text(_checksum(folder / "library.so"))
             os.replace(folder / "library.so", library)
 
 
@@ -97,11 +105,17 @@ def _ninja_word(text: str) -> str:
     return text.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
-def _write_plan(recipe: Recipe, folder: Path) -> None:
+def _write_plan(recipe: Recipe, sources: dict[str, bytes], folder: Path) -> None:
+    # With a copy, an edit during the build cannot end up under the old key, and ccache serves every checkout.
+    for name, content in sources.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    units = [name for name in sources if name.endswith((".cpp", ".cu"))]
+    kernels = [name for name in units if not name.startswith("ops/")]
     # The bindings are compiled as one file, so PyTorch's headers are parsed once.
-    bindings = (f'#include "ops/{path.name}"\n' for path in recipe.files("ops") if path.suffix == ".cpp")
-    (folder / "bindings.cpp").write_text("".join(bindings))
-    kernels = [path for path in recipe.files(*recipe.kernel_folders()) if path.suffix in (".cpp", ".cu")]
+    (folder / "bindings.cpp").write_text(
+        "".join(f'#include "{name}"\n' for name in units if name not in kernels)
+    )
 
     cxx = cxx_command()
     commands = {
@@ -109,16 +123,15 @@ def _write_plan(recipe: Recipe, folder: Path) -> None:
         "link": [*cxx, "-shared", *recipe.link_flags],
     }
     if recipe.nvcc_flags:
-        commands["nvcc"] = [str(nvcc_path()), *recipe.nvcc_flags, f"-I{recipe.root}", "-c"]
+        commands["nvcc"] = [str(nvcc_path()), *recipe.nvcc_flags, "-I.", "-c"]
     lines = []
     for rule, command in commands.items():
         libraries = _ninja_word(shlex.join(recipe.libraries())) if rule == "link" else ""
         lines += [f"rule {rule}", f"  command = {_ninja_word(shlex.join(command))} $in -o $out {libraries}"]
     lines.append("build bindings.o: cxx bindings.cpp")
-    for path in kernels:
-        rule = "nvcc" if recipe.nvcc_flags else "cxx"
-        lines.append(f"build {path.name}.o: {rule} {_ninja_word(str(path))}")
-    lines.append(f"build library.so: link bindings.o {' '.join(f'{path.name}.o' for path in kernels)}")
+    rule = "nvcc" if recipe.nvcc_flags else "cxx"
+    lines += [f"build {name}.o: {rule} {name}" for name in kernels]
+    lines.append(f"build library.so: link bindings.o {' '.join(f'{name}.o' for name in kernels)}")
     (folder / "build.ninja").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

@@ -33,23 +33,25 @@ class Recipe(NamedTuple):
     nvcc_flags: tuple[str, ...] = ()  # without these, `.cu` files go to the C++ compiler
     link_flags: tuple[str, ...] = ()
     root: Path = CSRC
+    extra_headers: tuple[Path, ...] = ()  # found by their names alone
 
-    def files(self, *folders: str) -> list[Path]:
-        return sorted(path for folder in folders for path in (self.root / folder).glob("[!.]*.*"))
+    def sources(self) -> dict[str, bytes]:
+        """The content of every file that the build reads, by its path in the build's folder."""
+        folders = ("common", "ops", *(("vectors", "cpu") if self.device == "cpu" else (self.device,)))
+        paths = sorted(path for folder in folders for path in (self.root / folder).glob("[!.]*.*"))
+        sources = {f"{path.parent.name}/{path.name}": path.read_bytes() for path in paths}
+        return sources | {path.name: path.read_bytes() for path in self.extra_headers}
 
-    def kernel_folders(self) -> tuple[str, ...]:
-        return ("vectors", "cpu") if self.device == "cpu" else (self.device,)
-
-    def key(self) -> str:
+    def key(self, sources: dict[str, bytes] | None = None) -> str:
         """Names the cache entry. No path or compiler is in it, so a filled cache can be shipped."""
         system = (torch.__version__, torch.version.git_version, sys.platform, platform.machine())
         digest = hashlib.sha256(repr((system, self.flags, self.nvcc_flags, self.link_flags)).encode())
-        for path in self.files("common", "ops", *self.kernel_folders()):
-            digest.update(path.name.encode() + path.read_bytes())
+        for name, content in (sources or self.sources()).items():
+            digest.update(name.encode() + content)
         return f"{self.device}-{digest.hexdigest()[:20]}"
 
     def include_flags(self) -> list[str]:
-        return [f"-I{self.root}", "-isystem", str(_TORCH / "include")]
+        return ["-I.", "-isystem", str(_TORCH / "include")]
 
     def libraries(self) -> list[str]:
         flags = [f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
