@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
+from tests import shipping
 from torch_ops._core.registration import Operator
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -46,6 +47,12 @@ def scattered(tensor):
     room = tensor.new_zeros([2 * size + 1 for size in reversed(tensor.shape)])
     view = room[(slice(1, None, 2),) * tensor.dim()].permute(tuple(reversed(range(tensor.dim()))))
     return view.copy_(tensor)
+
+
+def exported(model, inputs, ships, **options):
+    """On ATen, only what ships can be exported. A program that is made on the kernels runs there too."""
+    with contextlib.nullcontext() if ships else torch_ops.use_backend("native"):
+        return torch.export.export(model, inputs, **options)
 
 
 class KernelCalls(TorchDispatchMode):
@@ -122,6 +129,7 @@ class OperatorContract:
     differentiable_outputs = 1  # how many of the first outputs have a gradient
     is_loss = False  # whether half inputs give a float32 result
     is_module = False  # whether the other arguments than the per-example ones are a module's own state
+    ships = False  # whether it has a form in PyTorch's own operators
     inductor = False  # Inductor takes seconds, so one contract per operator asks for it.
 
     def arguments(self, examples, dtype):
@@ -326,7 +334,7 @@ class OperatorContract:
 
         batch = {self.example_dim: torch.export.Dim("batch")}
         shapes = {name: batch if name in self.per_example else None for name in tensors_of(arguments)}
-        program = torch.export.export(Model(), (tensors_of(arguments),), dynamic_shapes=(shapes,))
+        program = exported(Model(), (tensors_of(arguments),), self.ships, dynamic_shapes=(shapes,))
         fresh = self.make(device, examples=8)
         for result, expected in zip(
             program.module()(tensors_of(fresh)), as_tuple(call(**fresh)), strict=True
@@ -369,6 +377,8 @@ class ModuleContract:
     """A subclass gives `build` and `inputs`."""
 
     repr_shows = ""  # a part of the repr
+    ships = False  # whether `serve` runs without the library
+    batch_dims = ()  # of each input, where that is not 0
 
     def build(self, **factory):
         """A new module, with other random state than the last one. `factory` is `device` and `dtype`."""
@@ -439,12 +449,26 @@ class ModuleContract:
         module.load_state_dict(state)
         assert_identical(self.answers(module, cpu), expected)
 
+    def serve(self, module, *inputs):
+        """The calls that serve a trained model."""
+        return module(*inputs)
+
+    @pytest.mark.parametrize("check", [shipping.check_onnx, shipping.check_portable])
+    def test_runs_without_the_library(self, check):
+        if not self.ships:
+            pytest.skip("not for serving")
+        example = tuple(self.inputs(torch.float32))
+        batches = zip(*(self.inputs(torch.float32) for _ in range(3)))
+        dims = self.batch_dims or [0] * len(example)
+        larger = tuple(torch.cat(tensors, dim) for tensors, dim in zip(batches, dims))
+        check(shipping.Serving(self.build(), self.serve), example, larger)
+
     def test_compile_and_export(self, device):
         torch.compiler.reset()
         module = self.build(device=device)
         inputs = tuple(tensor.to(device) for tensor in self.inputs(torch.float32))
         expected = self.answers(module, device)
         compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-        for traced in (compiled, torch.export.export(module, inputs).module()):
+        for traced in (compiled, exported(module, inputs, ships=False).module()):
             for result, wanted in zip(self.answers(traced, device), expected, strict=True):
                 assert_accurate(result, wanted)

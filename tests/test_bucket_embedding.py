@@ -5,7 +5,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.contract import ModuleContract, OperatorContract, assert_accurate, assert_identical, cotangent
+from tests.contract import (
+    ModuleContract,
+    OperatorContract,
+    assert_accurate,
+    assert_identical,
+    cotangent,
+    exported,
+)
 from torch_ops import BatchBucketize, BucketEmbedding
 from torch_ops.bucketize.embedding import _bucket_embedding
 
@@ -205,7 +212,7 @@ def test_a_refused_checkpoint_changes_nothing():
 def test_one_graph_serves_every_batch_size(device, interpolate):
     module = BucketEmbedding(BatchBucketize([[-1, 1]] * 2), 3, interpolate=interpolate, device=device)
     features = [torch.randn(rows, 2, device=device, requires_grad=True) for rows in (5, 9)]
-    program = torch.export.export(module, (features[0],), dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    program = exported(module, (features[0],), ships=False, dynamic_shapes=[{0: torch.export.Dim("rows")}])
     assert_close(program.run_decompositions().module()(features[1]), module(features[1]))
 
     torch.compiler.reset()
