@@ -6,6 +6,7 @@ from pathlib import Path
 
 import regex
 import torch
+from tables import TableError, read_text
 
 UNKNOWN = "<unknown>"
 LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3"}
@@ -16,8 +17,8 @@ WORD = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\W{_UNSPACED}]+")
 WORD_OR_MARK = regex.compile(rf"{WORD.pattern}|\S")
 
 
-def read_documents(path: Path | None) -> list[str]:
-    """The text of a UTF-8 file as one document, or a document per file of the standard library."""
+def read_documents(path: Path | None, encoding: str = "utf-8") -> list[str]:
+    """The text of a file as one document, or a document per file of the standard library."""
     if path is None:
         root = Path(sysconfig.get_path("stdlib"))
         files = sorted(
@@ -25,11 +26,9 @@ def read_documents(path: Path | None) -> list[str]:
         )
         return [file.read_text(encoding="utf-8", errors="replace") for file in files]
     try:
-        return [path.read_text(encoding="utf-8-sig")]
-    except UnicodeDecodeError as error:
-        raise SystemExit(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
-    except OSError as error:
-        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from error
+        return [read_text(path, encoding)]
+    except TableError as error:
+        raise SystemExit(f"error: {error}") from error
 
 
 def encode(tokens: list[str], min_count: int) -> tuple[torch.Tensor, list[str]]:

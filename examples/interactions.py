@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from tables import TableError, as_numbers, read_table
+from tables import Layout, TableError, as_ids, as_numbers, read_table, refuse_rounded
 from torch import Tensor
 
 COLUMNS = ["user", "item", "time"]
@@ -22,15 +22,20 @@ def complete_journey() -> pd.DataFrame:
     return log.assign(time=_seconds(log["time"].dt.tz_localize("UTC")))
 
 
-def read_log(path: Path, columns: list[str], time_format: str | None, encoding: str) -> pd.DataFrame:
-    table = read_table(path, columns, encoding)[columns]
+def read_log(path: Path, columns: list[str], time_format: str | None, layout: Layout) -> pd.DataFrame:
+    if len(set(columns)) < len(columns):
+        raise TableError("--user, --item and --time must name three different columns")
+    table = read_table(path, columns, layout)[columns]
     log = table.dropna()
     if log.empty:
         raise TableError(f"no row of {path} has a user, an item and a time")
     if len(log) < len(table):
         print(f"Left out {len(table) - len(log):,} rows that lack a user, an item or a time")
-    times = _read_times(log.iloc[:, 2], time_format)
-    return log.set_axis(COLUMNS, axis=1).assign(time=times)
+    users, items, times = (log[name] for name in columns)
+    refuse_rounded(times, is_time=True)
+    return pd.DataFrame(
+        {"user": as_ids(users), "item": as_ids(items), "time": _read_times(times, time_format)}
+    )
 
 
 def _seconds(dates: pd.Series) -> pd.Series:

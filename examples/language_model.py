@@ -138,7 +138,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--text", type=Path, help="a UTF-8 file; without one, Python's standard library")
+    parser.add_argument("--text", type=Path, help="a text file; without one, Python's standard library")
+    parser.add_argument("--encoding", default="utf-8", help="of the file")
     parser.add_argument(
         "--head",
         nargs="+",
@@ -169,7 +170,11 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    tokens = [token for text in read_documents(options.text) for token in WORD_OR_MARK.findall(text)]
+    tokens = [
+        token
+        for text in read_documents(options.text, options.encoding)
+        for token in WORD_OR_MARK.findall(text)
+    ]
     ids, vocabulary = encode(tokens, options.min_count)
     if len(ids) <= 2 * BLOCK or len(vocabulary) < 2:
         raise SystemExit(

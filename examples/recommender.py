@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from interactions import COLUMNS, Histories, complete_journey, read_log
-from tables import TableError
+from tables import Layout, TableError
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -123,7 +123,7 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     for column in COLUMNS:
         parser.add_argument(f"--{column}", default=column, help=f"the name of the {column} column")
     parser.add_argument("--time-format", help="as for strptime, if the dates are ambiguous")
-    parser.add_argument("--encoding", default="utf-8-sig")
+    Layout.add_options(parser)
     parser.add_argument("--loss", nargs="+", choices=["sampled", "full"], default=["sampled", "full"])
     parser.add_argument("--checkpoint", type=Path, help="saved after each epoch, and resumed if it exists")
     parser.add_argument("--test-share", type=float, default=0.1, help="the latest events, kept for testing")
@@ -151,7 +151,7 @@ def main() -> None:
     columns = [getattr(options, column) for column in COLUMNS]
     try:
         log = (
-            read_log(options.csv, columns, options.time_format, options.encoding)
+            read_log(options.csv, columns, options.time_format, Layout.from_options(options))
             if options.csv
             else complete_journey()
         )

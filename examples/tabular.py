@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
-from tables import TableError, as_numbers, read_table
+from tables import Layout, TableError, as_ids, as_numbers, read_table
 from torch import Tensor, nn
 
 from torch_ops import BatchBucketize, BucketEmbedding
@@ -73,14 +73,15 @@ def mean_auc(logits: Tensor, labels: Tensor) -> float:
     return float(np.mean([roc_auc_score(labels == c, scores[:, c]) for c in labels.unique()]))
 
 
-def load_csv(path: Path, label: str, encoding: str, decimal: str | None) -> tuple[pd.DataFrame, pd.Series]:
-    table = read_table(path, [label], encoding)
+def load_csv(path: Path, label: str, layout: Layout, decimal: str | None) -> tuple[pd.DataFrame, pd.Series]:
+    table = read_table(path, [label], layout)
     if unlabelled := table[label].isna().sum():
         print(f"Left out {unlabelled} rows without a label.")
         table = table.dropna(subset=label)
-    labels = table.pop(label).str.casefold()
-    if len(labels) and pd.to_numeric(labels, errors="coerce").notna().all():
-        labels = pd.to_numeric(labels)  # 1 and 1.0 are one class.
+    spellings = as_ids(table.pop(label))
+    labels = spellings.str.casefold()
+    if merged := spellings.nunique() - labels.nunique():
+        print(f"Merged {merged} classes into others that differ only in letter case.")
     counts = labels.value_counts()
     if len(counts) < 2:
         raise TableError(f"column {label!r} must have two classes or more, but has {len(counts)}")
@@ -107,9 +108,9 @@ def positive(text: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--csv", type=Path, help="a table with a header; empty cells are missing values")
+    parser.add_argument("--csv", type=Path, help="a table; empty cells are missing values")
     parser.add_argument("--label", help="the column to predict")
-    parser.add_argument("--encoding", default="utf-8-sig", help="of the file (default: UTF-8)")
+    Layout.add_options(parser)
     parser.add_argument(
         "--decimal", choices=[".", ","], metavar="MARK", help=". or , if the cells do not tell"
     )
@@ -123,7 +124,7 @@ def main() -> None:
         table, names = load_digits(return_X_y=True, as_frame=True)
     else:
         try:
-            table, names = load_csv(options.csv, options.label, options.encoding, options.decimal)
+            table, names = load_csv(options.csv, options.label, Layout.from_options(options), options.decimal)
         except TableError as error:
             sys.exit(f"error: {error}")
     codes, distinct = pd.factorize(names)

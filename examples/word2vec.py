@@ -134,8 +134,9 @@ def folded(text: str) -> str:
 def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "text", nargs="?", type=Path, help="a UTF-8 file; by default, Python's own source code"
+        "text", nargs="?", type=Path, help="a text file; by default, Python's own source code"
     )
+    parser.add_argument("--encoding", default="utf-8", help="of the file")
     parser.add_argument("--output", type=Path, help="where to write the vectors, in word2vec's text format")
     parser.add_argument("--words", nargs="+", type=folded, help="whose nearest neighbours to print")
     parser.add_argument("--loss", choices=["tree", "negative"], default="negative")
@@ -166,7 +167,9 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     paragraphs = [
-        part for each in read_documents(options.text) for part in re.split(r"\n\s*\n", folded(each))
+        part
+        for each in read_documents(options.text, options.encoding)
+        for part in re.split(r"\n\s*\n", folded(each))
     ]
     text = Text.of(list(map(WORD.findall, paragraphs)), options.min_count)
     if len(text.vocabulary) < 2:

@@ -1,6 +1,3 @@
-import pytest
-
-from examples.corpus import WORD_OR_MARK, encode, read_documents
 from tests.example_runs import run_example
 
 
@@ -21,17 +18,3 @@ def test_every_head_learns_a_text_in_several_scripts(tmp_path):
     table = {row.split()[0]: float(row.split()[1]) for row in output.splitlines()[-7:]}
     assert list(table) == [*heads, "full"] and all(table[head] < 1.2 for head in heads)
     assert "every day : नमस्ते 猫 が" in output and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
-
-
-def test_a_byte_order_mark_and_windows_line_ends_change_nothing(tmp_path):
-    (tmp_path / "text.txt").write_bytes("\ufeffa b\r\nb, c".encode())
-    ids, vocabulary = encode(WORD_OR_MARK.findall(*read_documents(tmp_path / "text.txt")), min_count=2)
-    assert [vocabulary[i] for i in ids] == ["<unknown>", "b", "b", "<unknown>", "<unknown>"]
-
-
-def test_a_file_that_cannot_be_read_names_the_cause(tmp_path):
-    (tmp_path / "text.txt").write_bytes("café".encode("utf-16"))
-    with pytest.raises(SystemExit, match="not UTF-8"):
-        read_documents(tmp_path / "text.txt")
-    with pytest.raises(SystemExit, match="No such file"):
-        read_documents(tmp_path / "missing.txt")

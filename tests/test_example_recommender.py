@@ -78,7 +78,9 @@ def test_windows_hold_one_user_and_train_on_nothing_from_the_test_period():
 def read_times(tmp_path, cells, time_format=None):
     rows = "".join(f"u;i;{cell}\n" for cell in cells)
     (path := tmp_path / "log.csv").write_text(f"Export\n\nUser;Item;TIME\n{rows};i;{cells[0]}\n")
-    log = import_example("interactions").read_log(path, ["user", "item", "time"], time_format, "utf-8")
+    log = import_example("interactions").read_log(
+        path, ["user", "item", "time"], time_format, import_example("tables").Layout()
+    )
     return log["time"].tolist()
 
 
