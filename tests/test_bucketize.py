@@ -226,7 +226,8 @@ def test_state_dict_restores_other_lengths_and_types():
 
 def test_a_refused_checkpoint_changes_nothing():
     module = BatchBucketize([[1.0, 2.0]])
-    state = BatchBucketize([[1.0, 2.0, 3.0]]).state_dict() | {"boundaries": torch.tensor([3.0, 2.0, 1.0])}
+    state = BatchBucketize([[1.0, 2.0, 3.0]]).state_dict()
+    state["boundaries"] = state["boundaries"].flip(0)
     with pytest.raises(ValueError, match="sorted"):
         module.load_state_dict(state)
     assert module.boundaries.tolist() == [1, 2]

@@ -1,59 +1,374 @@
-"""What trees and samplers share: they are built from counts, and live in integer buffers."""
+"""Keeps trees, sampling tables and boundaries from tools that take every buffer for numbers to average or cast.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+Each such tensor exists in up to three forms:
 
-import numpy as np
+- The *own* one, which operators read, is a plain attribute.
+- A *stand-in* is the buffer under its name, so that loaders and wrappers know its key and its device. It holds
+  a checksum as 32 zeros and ones, which come through any averaging or cast. If `DistributedDataParallel` or
+  `AveragedModel` copies in that of other state, the weights no longer belong to this one, and it is refused.
+- A *lent* copy goes into `state_dict`, where `torch.distributed.checkpoint` loads in place.
+
+Each form has one version counter, so a call sees in constant time whether anything was written.
+"""
+
+import contextlib
+import operator
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar
+
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-Counts = Tensor | np.ndarray | Sequence[float]
+from .private import is_under_torch_func
 
+version_of = operator.attrgetter("_version")
 
-def as_array(name: str, values: Any, kinds: str, description: str) -> np.ndarray:
-    """A tensor, array or list as an array on the host, whose dtype must be one of NumPy's `kinds`."""
-    if isinstance(values, Tensor):
-        values = values.detach().cpu()
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} must be rectangular, got rows of different lengths") from error
-    if array.size and array.dtype.kind not in kinds:
-        raise TypeError(
-            f"{name} must be a tensor, array or list of {description}, got {type(values).__name__} of {array.dtype}"
-        )
-    return array
+State = dict[str, Tensor]
+
+_STAND_IN_SHAPE = (1, 1, 32)  # No state has three dimensions.
 
 
-def checked_counts(counts: Counts, may_be_all_zero: bool) -> NDArray[np.float64]:
-    """Scaled by a power of two, which is exact, so that their sum cannot overflow."""
-    array = as_array("counts", counts, "biuf", "numbers").astype(np.float64)
-    if array.ndim != 1 or not len(array):
-        raise ValueError(f"counts must have shape (num_classes,) with at least one class, got {array.shape}")
-    if not (array.min() >= 0 and array.max() < np.inf):
-        bad = np.flatnonzero(~((array >= 0) & (array < np.inf)))[0]
-        raise ValueError(f"counts must be finite and not negative, got {array[bad]} for class {bad}")
-    if not may_be_all_zero and not array.any():
-        raise ValueError("counts must have a positive entry, got all zeros")
-    return array * 2.0**-64 if array.max() > 2.0**900 else array
+def checksum(tensors: Iterable[Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(tensor.contiguous().numpy(force=True).data, total)
+    return total
 
 
-class Structure(nn.Module):
-    """A module without parameters whose buffers cannot be drawn afresh, as weights can.
+def fixed_tensor(name: str) -> Any:
+    """A property of a `FixedState` that gives one of its tensors."""
 
-    They are int64 even where they hold reals, so no cast by PyTorch, FSDP or a model loader rounds them.
+    def get(self: "FixedState") -> Tensor:
+        if self._offered and name not in self._offered and not self._fault:
+            return self._in_use[name]  # A loader is halfway, and looks at what it will replace next.
+        return self.fixed_state()[name]
+
+    return property(get)
+
+
+class _Watched:
+    """Copies of tensors that share one version counter."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.counter = torch.empty(0, device=device)
+            self.tensors = {name: self.counter.detach() for name in tensors}
+            for name, tensor in tensors.items():
+                self.tensors[name].data = _copy(tensor, device)
+        self.mark_as_seen()
+
+    def mark_as_seen(self) -> None:
+        self.seen = version_of(self.counter)
+
+    def was_written(self) -> bool:
+        return version_of(self.counter) != self.seen
+
+    def take(self, tensors: Mapping[str, Tensor], device: torch.device) -> "_Watched":
+        """In place if they fit, so that a captured graph or an earlier `state_dict` follows."""
+        if device != self.counter.device or _layout(tensors) != _layout(self.tensors):
+            return _Watched(tensors, device)
+        for name, tensor in tensors.items():
+            self.tensors[name].copy_(tensor)
+        self.mark_as_seen()
+        return self
+
+
+def _copy(tensor: Tensor, device: torch.device) -> Tensor:
+    is_unsupported = tensor.dtype == torch.float64 and device.type == "mps"
+    place = "cpu" if is_unsupported else device
+    return tensor.detach().to(place, copy=True, memory_format=torch.contiguous_format)
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+
+
+def _on_host(tensors: Mapping[str, Tensor]) -> State:
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+
+
+def _uncast(name: str, saved: Tensor, dtype: torch.dtype) -> Tensor:
+    """`saved` in its proper `dtype`, unless a cast may have rounded it."""
+    if saved.dtype != dtype and (saved.is_floating_point() or saved.is_complex()):
+        is_exact = (saved.real.abs() < 2 / torch.finfo(saved.dtype).eps) & (saved == saved.real.round())
+        if dtype.is_floating_point or not is_exact.all():
+            raise ValueError(f"{name} was cast from {dtype} to {saved.dtype}")
+    return saved.real.to(dtype)
+
+
+def _is_rounded_copy(saved: Tensor, own: Tensor) -> bool:
+    """Whether averaging `own` with itself in float32 could have given `saved`."""
+    slack = 0 if own.is_floating_point() else 1
+    return saved.shape == own.shape and torch.allclose(saved.real.double(), own.double(), 1e-6, slack)
+
+
+class FixedState(nn.Module):
+    """A module with tensors that are saved and moved as buffers are, but never averaged, cast or emptied.
+
+    A subclass calls `_hold` when it is built, names each tensor by `fixed_tensor`, and defines `_check_state`.
     """
+
+    # Tensors that the module itself advances in place, such as a step counter. No checksum covers them.
+    _running: ClassVar[tuple[str, ...]] = ()
+    _has_fixed_shapes: ClassVar[bool] = True
+    _has_loaded = False  # whether any of the assigned tensors came from a checkpoint
+
+    def _check_state(self, state: State) -> None:
+        """Raises ValueError with the reason, unless these host tensors are state that this class could build."""
+        raise NotImplementedError
+
+    def _derived_state(self, state: State) -> State:
+        """Further tensors for `fixed_state`, which follow from these host tensors and are not saved."""
+        return {}
+
+    def _saved_dtype(self, name: str, saved: Tensor) -> torch.dtype:
+        return self._in_use[name].dtype
 
     def reset_parameters(self) -> None:
         """There is nothing to reset. FSDP calls this on every module that has buffers."""
 
+    def fixed_state(self) -> State:
+        """The tensors by name, with the derived ones. Raises ValueError if they were damaged."""
+        if is_compiling():
+            return self._in_use
+        anchor: Any = self._buffers[self._first_name]
+        stand_ins, own, lent = self._counters
+        stamp = (id(anchor), anchor.is_cpu, version_of(stand_ins), version_of(own), version_of(lent))
+        if stamp == self._stamp:
+            return self._in_use
+        if is_under_torch_func():  # Tensors that are made here must not outlive the transform.
+            state = self._in_use | self._swapped_in()
+            fault = self._fault or self._foreign_checksum()
+        else:
+            self._settle()
+            state, fault = self._in_use, self._fault
+        if fault:
+            raise ValueError(fault)
+        return state
+
+    def _hold(self, state: Mapping[str, Tensor], device: torch.device | str | None = None) -> None:
+        """Makes copies of `state` the module's own. In place of the meta device, they are kept on the CPU."""
+        device = torch.empty(0, device=device or "cpu").device
+        device = torch.device("cpu") if device.type == "meta" else device
+        fixed = {name: tensor for name, tensor in state.items() if name not in self._running}
+        self._own: _Watched = (
+            self._own.take(fixed, device) if "_own" in vars(self) else _Watched(fixed, device)
+        )
+        with torch.inference_mode(False):
+            running = {name: _copy(state[name], device) for name in self._running}
+        self._names, self._first_name = tuple(state), next(iter(state))
+        self._own_state = self._with_derived(self._own.tensors | running, device)
+        self._in_use = self._own_state
+        total = checksum(fixed.values())
+        self._checksum = torch.tensor(
+            [[[float(total >> bit & 1) for bit in range(32)]]], device="cpu"
+        ).float()
+        self._stand_ins = _Watched(dict.fromkeys(state, self._checksum), device)
+        self._buffers.update(self._stand_ins.tensors)
+        is_lent = "_lent" in vars(self) and self._lent.tensors
+        self._lent: _Watched = (
+            self._lent.take(self._saved_state(), device) if is_lent else _Watched({}, device)
+        )
+        self._offered: State = {}
+        self._fault = ""
+        self._has_compared_checksums = False
+        self._renew_stamp()
+
+    def _with_derived(self, state: State, device: torch.device) -> State:
+        with torch.inference_mode(False), torch.device("cpu"):
+            derived = self._derived_state(_on_host(state))
+            return state | {name: tensor.to(device) for name, tensor in derived.items()}
+
+    def _saved_state(self) -> State:
+        return {name: self._in_use[name] for name in self._names}
+
+    def _renew_stamp(self) -> None:
+        self._anchor: Any = self._buffers[self._first_name]  # Held, so that no other tensor gets its id.
+        self._counters = (self._stand_ins.counter, self._own.counter, self._lent.counter)
+        stamp = (id(self._anchor), self._anchor.is_cpu, *map(version_of, self._counters))
+        self._stamp = None if self._fault or self._offered else stamp
+
+    def _settle(self) -> None:
+        """Takes in whatever was written since the last call, or notes in `_fault` why it cannot be used."""
+        anchor: Any = self._buffers[self._first_name]
+        device = self._own.counter.device if anchor is None or anchor.is_meta else anchor.device
+        if self._lent.was_written():
+            self._lent.mark_as_seen()
+            self._offer(self._lent.tensors)
+        try:
+            if self._fault:
+                pass
+            elif self._offered:
+                self._hold(self._accepted(self._offered), device)
+            elif self._own.was_written():
+                self._hold(self._checked(self._saved_state()), device)
+            elif swapped := self._swapped_in():
+                self._in_use = self._with_derived(self._borrowed(swapped, device), device)
+            else:
+                self._in_use, self._fault = self._own_state, self._foreign_checksum()
+                if not self._fault and device != self._own.counter.device:  # FSDP moves only what it sees.
+                    self._hold(self._saved_state(), device)
+        except ValueError as error:
+            self._fault = str(error)
+        self._renew_stamp()
+
+    def _swapped_in(self) -> State:
+        """State that `functional_call` or accelerate has put in the place of the stand-ins."""
+        buffers = ((name, self._buffers[name]) for name in self._names)
+        return {
+            name: buffer
+            for name, buffer in buffers
+            if buffer is not None and buffer.shape != _STAND_IN_SHAPE and not buffer.is_meta
+        }
+
+    def _borrowed(self, swapped: State, device: torch.device) -> State:
+        state = {name: _copy(tensor, device) for name, tensor in self._accepted(swapped).items()}
+        return state | {name: swapped.get(name, self._own_state[name]) for name in self._running}
+
+    def _foreign_checksum(self) -> str:
+        anchor: Any = self._buffers[self._first_name]
+        if anchor is None or anchor.is_meta or anchor.shape != _STAND_IN_SHAPE:
+            return ""
+        if self._has_compared_checksums and not anchor.is_cpu:  # DDP writes at every step, and this waits.
+            return ""
+        self._has_compared_checksums = True
+        is_same = ((anchor.cpu() - self._checksum).abs() < 0.5).all()
+        if torch.func.debug_unwrap(is_same).all():
+            return ""
+        return (
+            f"this {type(self).__name__} is damaged: its buffers were overwritten, as by those of another one. "
+            "Build it alike in every process and averaged copy, or copy it by load_state_dict or data_parallel."
+        )
+
+    def _checked(self, state: State, prefix: str = "") -> State:
+        try:
+            state = {
+                name: _uncast(name, saved, self._saved_dtype(name, saved))
+                for name, saved in _on_host(state).items()
+            }
+            for name, saved in state.items():
+                if self._has_fixed_shapes and saved.shape != self._own_state[name].shape:
+                    raise ValueError(f"{name} has shape {tuple(saved.shape)}")
+            with torch.device("cpu"):
+                self._check_state(state)
+        except ValueError as error:
+            raise ValueError(
+                f"the state of this {type(self).__name__} is damaged: {error}. Do not cast, edit or average "
+                f"{', '.join(prefix + name for name in self._names)}; take them from an intact checkpoint."
+            ) from None
+        return state
+
+    def _accepted(self, offered: State, prefix: str = "") -> State:
+        """The state after loading `offered`. A copy of the own state that was rounded has no effect."""
+        own = _on_host(self._saved_state())
+        try:
+            return self._checked(own | offered, prefix)
+        except ValueError:
+            if not all(_is_rounded_copy(saved, own[name]) for name, saved in _on_host(offered).items()):
+                raise
+        return self._checked(own, prefix) if self._own.was_written() else own
+
+    def _state_after_loading(self, state_dict: Mapping[str, Any], prefix: str) -> State:
+        """Raises ValueError if the entries under `prefix` are damaged."""
+        return self._accepted(self._entries(state_dict, prefix), prefix)
+
+    def _entries(self, state_dict: Mapping[str, Any], prefix: str) -> State:
+        saved = {name: state_dict.get(prefix + name) for name in self._names}
+        return {
+            name: tensor
+            for name, tensor in saved.items()
+            if isinstance(tensor, Tensor)
+            and not tensor.is_meta
+            and (tensor.shape == self._own_state[name].shape or not self._has_fixed_shapes)
+        }
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
+    ) -> None:
+        entries, device = self._entries(state_dict, prefix), self._own.counter.device
+        if len(entries) == len(self._names):
+            if local_metadata.get("assign_to_params_buffers"):
+                device = entries[self._first_name].device
+            elif not self._anchor.is_meta:
+                device = self._anchor.device
+            self._hold(self._accepted(entries, prefix), device)
+        elif entries:  # Some loaders go key by key, so a part is judged at the next call.
+            self._offer(entries)
+        # PyTorch reports the keys that are missing, or of another shape.
+        state_dict = dict(state_dict)
+        for name in self._names:
+            if name in entries or getattr(state_dict.get(prefix + name), "is_meta", False):
+                state_dict[prefix + name] = self._buffers[name]
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if is_compiling():
+            return
+        self._settle()
+        # State that was refused is passed on, so that saving does not make it look whole.
+        self._lent = self._lent.take(self._saved_state() | self._offered, self._own.counter.device)
+        self._renew_stamp()
+        destination.update((prefix + name, tensor) for name, tensor in self._lent.tensors.items())
+
+    def _offer(self, entries: State) -> None:
+        self._offered = self._offered | {name: saved.detach().clone() for name, saved in entries.items()}
+        self._fault = ""
+        self._renew_stamp()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Hugging Face's `from_pretrained` assigns what it has loaded, and unset memory for a missing key."""
+        if name not in vars(self).get("_names", ()):
+            return super().__setattr__(name, value)
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+        if value is self._buffers[name] or value.is_meta:
+            return None
+        has_loaded = bool(self._offered) and self._has_loaded
+        self._has_loaded = has_loaded or getattr(value, "_is_hf_initialized", False)
+        self._offer({name: value})
+        if len(self._offered) == len(self._names):
+            offered, state = self._offered, self._saved_state()
+            self._offered = {}
+            with contextlib.nullcontext() if self._has_loaded else contextlib.suppress(ValueError):
+                state = self._accepted(offered)
+            self._hold(state, value.device)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        """Keeps the buffers' contents through `to_empty()`, and their dtype through `type()`."""
+        """Of a move, a cast or `to_empty`, only the change of device reaches the state."""
+        self._settle()
+        buffers = {name: self._buffers[name] for name in self._names}
+        self._buffers.update({name: stand_in.clone() for name, stand_in in self._stand_ins.tensors.items()})
+        super()._apply(fn, recurse)
+        device = self._buffers[self._first_name].device  # type: ignore[union-attr]
+        self._buffers.update(buffers)
+        if device.type != "meta" and device != self._own.counter.device:
+            self._restore(self._saved_state(), device, self._offered, self._fault)
+        return self
 
-        def move(buffer: Tensor) -> Tensor:
-            moved = fn(buffer)
-            return moved if moved is buffer or buffer.is_meta else buffer.to(moved.device)
+    def _restore(self, state: State, device: torch.device, offered: State, fault: str) -> None:
+        self._hold(state, device)
+        self._offered, self._fault = offered, fault
+        self._renew_stamp()
 
-        return super()._apply(move, recurse)
+    def train(self, mode: bool = True) -> Any:
+        self._settle()  # Compiled code does not look for itself.
+        return super().train(mode)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        state = {name: value for name, value in super().__getstate__().items() if name not in _REBUILT}
+        return state | {"_buffers": self._buffers | self._saved_state()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        tensors = {name: state["_buffers"][name] for name in state.get("_names", state["_buffers"])}
+        device = next(iter(tensors.values())).device
+        self._restore(tensors, device, state.get("_offered", {}), state.get("_fault", ""))
+
+
+_REBUILT = ("_own", "_own_state", "_in_use", "_stand_ins", "_lent", "_anchor", "_counters", "_stamp")
+
+Structure = nn.Module

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .._core.checks import FLOATS, accumulator_dtype, check_integer, check_tensor
 from .._core.private import is_transformed
 from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
+from .._core.resizing import replace_rows
 from .._core.table_module import TableModule, matching_parts
 from ..ops.rows import gather_rows, row_logits, table_gradient
 from .module import BatchBucketize, Device
@@ -162,7 +163,7 @@ class BucketEmbedding(TableModule):
     standard deviation 0.02. Features may have any dtype, and the result has that of `weight`.
 
     Args:
-        bucketize: the boundaries. It becomes a submodule, or a copy of it does if `device` is another one.
+        bucketize: the boundaries. A copy of it becomes the submodule `bucketize`.
         interpolate: learn a vector for each knot instead, and blend the two around a value. The result is
             then continuous, differentiable in the feature, and flat outside the outer knots. The knots are
             the distinct finite boundaries, and after `from_quantiles` also the least and the greatest value.
@@ -185,18 +186,17 @@ class BucketEmbedding(TableModule):
         check_integer("embedding_dim", embedding_dim, 1)
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"dtype must be a floating-point type, got {dtype}")
-        if interpolate and not bucketize.knots.is_meta and not bucketize.is_fitted:
+        if interpolate and not bucketize.is_fitted & 1:
             for position in (bucketize.knot_lengths < 2).nonzero().flatten().tolist():
                 raise ValueError(
                     f"interpolate needs two distinct finite boundaries, but list {position} has fewer"
                 )
         self.embedding_dim, self.interpolate = embedding_dim, bool(interpolate)
-        here = bucketize.indices.device
-        rows = _table_rows(*self._lists(bucketize._buffers), self.interpolate)
-        self.weight = nn.Parameter(
-            torch.empty(rows, embedding_dim, device=here if device is None else device, dtype=dtype)
-        )
-        self.bucketize = bucketize if self.weight.device == here else copy.deepcopy(bucketize).to(device)
+        rows = _table_rows(*self._lists(bucketize.fixed_state()), self.interpolate)
+        if device is None and not bucketize.indices.is_cpu:
+            device = bucketize.indices.device
+        self.weight = nn.Parameter(torch.empty(rows, embedding_dim, device=device, dtype=dtype))
+        self.bucketize = copy.deepcopy(bucketize).to(self.weight.device)
         self.reset_parameters()
 
     def _lists(self, state: Any) -> tuple[Tensor, Tensor]:
@@ -209,20 +209,19 @@ class BucketEmbedding(TableModule):
     @property
     def offsets(self) -> Tensor:
         """`(F + 1,)`: list f owns `weight[offsets[f] : offsets[f + 1]]`, whose last row is that of NaN."""
-        _, lengths = self._lists(self.bucketize._buffers)
+        _, lengths = self._lists(self.bucketize.fixed_state())
         return F.pad((lengths + (1 if self.interpolate else 2)).cumsum(0), (1, 0))
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         self.weight.normal_(std=0.02)
-        # The lengths are arbitrary between `to_empty` and loading.
-        nan_rows = (self.offsets[1:] - 1).clamp(0, len(self.weight) - 1)
+        nan_rows = self.offsets[1:].to(self.weight.device) - 1
         is_nan_row = nan_rows.new_zeros(len(self.weight), dtype=torch.bool).index_fill_(0, nan_rows, True)
         weight, is_nan_row = matching_parts(self.weight, is_nan_row)
         weight.masked_fill_(is_nan_row[:, None], 0)
 
     def forward(self, feature: Tensor) -> Tensor:
-        state, weight = self.bucketize._buffers, self.weight
+        state, weight = self.bucketize.state_for(feature), self.weight
         boundaries, lengths = self._lists(state)
         check_feature(feature, boundaries)
         check_tensor("weight", weight, FLOATS, feature)
@@ -241,7 +240,7 @@ class BucketEmbedding(TableModule):
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
     ) -> None:
         """Makes room for the table of the saved boundaries."""
-        state = self.bucketize.checked_state(state_dict, prefix + "bucketize.")
+        state = self.bucketize._state_after_loading(state_dict, prefix + "bucketize.")
         rows = _table_rows(*self._lists(state), self.interpolate)
         if rows != len(self.weight):
             shape, saved = (
@@ -250,5 +249,5 @@ class BucketEmbedding(TableModule):
             )
             if saved != shape:
                 raise ValueError(f"the saved boundaries need a saved weight of shape {shape}, got {saved}")
-            self.weight.grad, self.weight.data = None, self.weight.new_empty(shape)
+            replace_rows(self.weight, self.weight.new_empty(shape))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)

@@ -1,34 +1,19 @@
 """`BatchBucketize`: lists of boundaries as a module."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._core.checks import check_integer, check_tensor
+from .._core.arrays import as_array
+from .._core.checks import check_integer
+from .._core.fixed_state import FixedState, State, checksum, fixed_tensor
 from .quantiles import fit_columns
-from .search import NUMBERS, check_feature, check_layout, check_lengths, check_order, find_buckets
+from .search import check_feature, check_layout, check_lengths, check_order, find_buckets
 
 Device = torch.device | str | None
-
-
-def _as_array(name: str, values: Any) -> np.ndarray:
-    """Real or integer values, none of them rounded."""
-    if isinstance(values, Tensor):
-        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-    elif isinstance(values, np.ma.MaskedArray):
-        values = np.where(values.mask, np.nan, values.data)
-    try:
-        array = np.asarray(values)
-    except ValueError as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from error
-    if array.dtype.kind not in "fiub":
-        raise TypeError(f"{name} must hold real numbers, got {type(values).__name__} of {array.dtype}")
-    if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
-        raise ValueError(f"{name} must fit in int64, got {array.max()}")
-    return array
 
 
 def _joined(lists: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
@@ -46,11 +31,14 @@ def _joined(lists: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
     )
 
 
+def _seal(state: State) -> int:
+    """A checksum that is never 0."""
+    return 2**32 | checksum(tensor for name, tensor in state.items() if name != "is_fitted")
+
+
 def _column_indices(indices: Any, count: int) -> np.ndarray:
     """By default, the first `count` columns."""
-    array = np.arange(count) if indices is None else _as_array("indices", indices)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"indices must be integers, got {array.dtype}")
+    array = np.arange(count) if indices is None else as_array("indices", indices, of="integers")
     if array.ndim != 1:
         raise ValueError(f"indices must have one dimension, got shape {array.shape}")
     if array.size and array.min() < 0:
@@ -58,7 +46,7 @@ def _column_indices(indices: Any, count: int) -> np.ndarray:
     return array.astype(np.int64)
 
 
-class BatchBucketize(nn.Module):
+class BatchBucketize(FixedState):
     """`batch_bucketize` with fixed boundaries: `(*, C)` features to `(*, F)` int32 buckets.
 
     Args:
@@ -67,12 +55,16 @@ class BatchBucketize(nn.Module):
         dtype: has no effect. Boundaries are kept in float64 or int64, also when the module is cast.
     """
 
-    indices: Tensor
-    boundaries: Tensor
-    lengths: Tensor
-    knots: Tensor  # What `BucketEmbedding` interpolates between, laid out as the boundaries are.
-    knot_lengths: Tensor
-    is_fitted: Tensor  # whether the boundaries came from data
+    indices: Tensor = fixed_tensor("indices")
+    boundaries: Tensor = fixed_tensor("boundaries")
+    lengths: Tensor = fixed_tensor("lengths")
+    # What `BucketEmbedding` interpolates between, laid out as the boundaries are.
+    knots: Tensor = fixed_tensor("knots")
+    knot_lengths: Tensor = fixed_tensor("knot_lengths")
+    # Bit 0 says whether the boundaries came from data. The bits above it are a checksum of the other tensors,
+    # since rounded boundaries look like any others. Checkpoints that have a bool here go without that check.
+    is_fitted: Tensor = fixed_tensor("is_fitted")
+    _has_fixed_shapes = False
 
     def __init__(
         self,
@@ -89,7 +81,7 @@ class BatchBucketize(nn.Module):
         if device is None:
             placed = [part.device for part in given if isinstance(part, Tensor) and not part.is_cpu]
             device = placed[0] if placed else torch.get_default_device()
-        lists = [_as_array(f"boundaries[{position}]", part) for position, part in enumerate(given)]
+        lists = [as_array(f"boundaries[{position}]", part) for position, part in enumerate(given)]
         for position, part in enumerate(lists):
             if part.ndim != 1:
                 raise ValueError(
@@ -100,20 +92,26 @@ class BatchBucketize(nn.Module):
             raise ValueError(
                 f"indices must have one entry for each of {len(lists)} lists, got {len(columns)}"
             )
-        values, lengths = _joined(lists)
-        check_order(values, lengths)
-        self.register_buffer("indices", torch.from_numpy(columns).to(device))
-        self.register_buffer("boundaries", values.to(device))
-        self.register_buffer("lengths", lengths.to(device))
-        self._set_knots(lists, is_fitted=False)
+        self._set_lists(columns, lists, lists, device, is_fitted=False)
 
-    def _set_knots(self, lists: Sequence[np.ndarray], is_fitted: bool) -> None:
-        finite = [np.unique(part[np.isfinite(part)]) for part in lists]
+    def _set_lists(
+        self,
+        columns: np.ndarray,
+        lists: Sequence[np.ndarray],
+        knot_lists: Sequence[np.ndarray],
+        device: Device,
+        *,
+        is_fitted: bool,
+    ) -> None:
+        state = {"indices": torch.from_numpy(columns)}
+        state["boundaries"], state["lengths"] = _joined(lists)
+        check_order(state["boundaries"], state["lengths"])
+        finite = [np.unique(part[np.isfinite(part)]) for part in knot_lists]
         # A column without values still gets one knot, so that numbers do not share the row of NaN.
-        knots, lengths = _joined([part if part.size else np.zeros(1, np.int64) for part in finite])
-        self.register_buffer("knots", knots.to(self.indices.device))
-        self.register_buffer("knot_lengths", lengths.to(self.indices.device))
-        self.register_buffer("is_fitted", torch.tensor(is_fitted, device=self.indices.device))
+        finite = [part if part.size else np.zeros(1, np.int64) for part in finite]
+        state["knots"], state["knot_lengths"] = _joined(finite)
+        state["is_fitted"] = torch.tensor(_seal(state) << 1 | is_fitted, device="cpu")
+        self._hold(state, device)
 
     @classmethod
     def from_quantiles(
@@ -126,7 +124,7 @@ class BatchBucketize(nn.Module):
         """
         check_integer("num_buckets", num_buckets, 1)
         if not isinstance(data, Tensor):
-            data = _as_array("data", data)
+            data = as_array("data", data)
         elif device is None and not data.is_cpu:
             device = data.device
         if data.ndim < 2:
@@ -134,9 +132,10 @@ class BatchBucketize(nn.Module):
         columns = _column_indices(indices, data.shape[-1])
         if columns.size and columns.max() >= data.shape[-1]:
             raise IndexError(f"indices must be in [0, {data.shape[-1]}), got {columns.max()}")
-        fits = fit_columns((_as_array("data", data[..., c]).reshape(-1) for c in columns), num_buckets)
-        module = cls([boundaries for boundaries, _ in fits], columns, device=device)
-        module._set_knots([np.concatenate(fit) for fit in fits], is_fitted=True)
+        fits = fit_columns((as_array("data", data[..., c]).reshape(-1) for c in columns), num_buckets)
+        module, lists = cls([], device=device), [boundaries for boundaries, _ in fits]
+        knot_lists = [np.concatenate(fit) for fit in fits]
+        module._set_lists(columns, lists, knot_lists, module.indices.device, is_fitted=True)
         return module
 
     @property
@@ -145,44 +144,26 @@ class BatchBucketize(nn.Module):
         return self.lengths + 1
 
     def forward(self, feature: Tensor) -> Tensor:
-        state: Mapping[str, Any] = self._buffers  # Module.__getattr__ would take a tenth of a small call.
+        state = self.state_for(feature)
         check_feature(feature, state["boundaries"])
         return find_buckets(feature, state["indices"], state["boundaries"], state["lengths"], False)
 
-    def reset_parameters(self) -> None:
-        """Does nothing: boundaries are not learnt."""
+    def state_for(self, feature: Tensor) -> State:
+        state = self.fixed_state()
+        if isinstance(feature, Tensor) and feature.is_meta:
+            return {name: tensor.to("meta") for name, tensor in state.items()}
+        return state
 
     def extra_repr(self) -> str:
         return f"columns={len(self.indices)}, buckets={len(self.boundaries) + len(self.indices)}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "BatchBucketize":
-        # Casts leave integers alone, so reals pass through as their bits.
-        def keeping_precision(tensor: Tensor) -> Tensor:
-            is_real = tensor.dtype == torch.float64
-            return fn(tensor.view(torch.int64)).view(torch.float64) if is_real else fn(tensor)
+    def _saved_dtype(self, name: str, saved: Tensor) -> torch.dtype:
+        return torch.float64 if name in ("boundaries", "knots") and saved.is_floating_point() else torch.int64
 
-        return super()._apply(keeping_precision, recurse)
-
-    def checked_state(self, state_dict: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
-        """The buffers as they would be after loading `state_dict`. Raises if they do not fit together."""
-        state = {name: state_dict.get(prefix + name, buffer) for name, buffer in self._buffers.items()}
-        for name, tensor in state.items():
-            check_tensor(prefix + name, tensor, (*NUMBERS, torch.bool))
-        if any(tensor.is_meta for tensor in state.values()):
-            return state
-        state = {name: tensor.cpu() for name, tensor in state.items()}
+    def _check_state(self, state: State) -> None:
         for values, lengths in (("boundaries", "lengths"), ("knots", "knot_lengths")):
             check_layout(state["indices"], state[values], state[lengths])
             check_lengths(state[lengths], len(state[values]))
             check_order(state[values], state[lengths])
-        return state
-
-    def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
-        """Makes room for lists of other lengths and types."""
-        for name, saved in self.checked_state(state_dict, prefix).items():
-            buffer, dtype = getattr(self, name), torch.float64 if saved.is_floating_point() else torch.int64
-            if name != "is_fitted" and (buffer.shape != saved.shape or buffer.dtype != dtype):
-                setattr(self, name, buffer.new_empty(saved.shape, dtype=dtype))
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if state["is_fitted"].dim() or int(state["is_fitted"]) >> 1 not in (0, _seal(state)):
+            raise ValueError("its lists do not have the checksum that they were saved with")

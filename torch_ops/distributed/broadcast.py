@@ -6,17 +6,16 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._core.fixed_state import Structure
-from ..bucketize import BatchBucketize
+from .._core.fixed_state import FixedState
 
 
 def fixed_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The trees, sampling tables and boundaries, which training never changes."""
     return {
-        name: buffer
+        f"{prefix}.{name}".lstrip("."): module.fixed_state()[name]
         for prefix, module in model.named_modules()
-        if isinstance(module, (Structure, BatchBucketize))
-        for name, buffer in module.named_buffers(prefix, recurse=False)
+        if isinstance(module, FixedState)
+        for name, _ in module.named_buffers(recurse=False)
     }
 
 

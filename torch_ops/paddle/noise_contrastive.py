@@ -5,10 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._core.arrays import Counts, as_array
 from .._core.checks import check_choice, check_integer, check_shape, check_tensor
-from .._core.fixed_state import Counts, as_array
+from .._core.fixed_state import FixedState, State, fixed_tensor
 from .._core.ids import checked_ids
 from .._core.randomness import random_bits
+from .._core.recomputation import RecentCalls
 from .._core.table_module import TableModule
 from ..ops.conventions import IDS, check_table, softplus
 from ..ops.rows import row_logits
@@ -52,13 +54,14 @@ def nce(
     return _cost(input, label, weight, bias, sample_weight, noise, negatives, is_sparse)
 
 
-class NCE(TableModule):
+class NCE(TableModule, FixedState):
     """Paddle's NCE layer. Calling it with `(input, label, sample_weight)` gives `nce`'s cost over K + 1.
 
     A seed other than 0 starts one stream of draws, so that every step gets new negatives.
     """
 
-    steps: Tensor
+    steps: Tensor = fixed_tensor("steps")
+    _running = ("steps",)
 
     def __init__(
         self,
@@ -84,7 +87,8 @@ class NCE(TableModule):
         self.num_neg_samples, self.seed = num_neg_samples, seed
         self.weight = nn.Parameter(torch.empty(num_total_classes, dim, device=device, dtype=dtype))
         self.bias = nn.Parameter(torch.empty(num_total_classes, 1, device=device, dtype=dtype))
-        self.register_buffer("steps", torch.zeros((), dtype=torch.int64, device=device))
+        self._hold({"steps": torch.tensor(0, device="cpu")}, self.weight.device)
+        self._recent_calls = RecentCalls()
         self.sampler = _make_sampler(sampler, num_total_classes, custom_dist)
         if not self.weight.is_meta:
             self.sampler.to(self.weight.device)
@@ -93,13 +97,21 @@ class NCE(TableModule):
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
         nn.init.zeros_(self.bias)
-        nn.init.zeros_(self.steps)
+        self.steps.zero_()
+
+    def _check_state(self, state: State) -> None:
+        if not 0 <= state["steps"] < 2**40:
+            raise ValueError(f"steps is {int(state['steps'])}")
+
+    def _next_seed(self) -> Tensor:
+        steps = self.steps.add_(1)
+        return random_bits(steps.new_full((), self.seed), steps)
 
     def forward(self, input: Tensor, label: Tensor, sample_weight: Tensor | None = None) -> Tensor:
         _check(input, label, self.weight, self.bias, sample_weight, self.sparse)
         shape = (input.shape[0], self.num_neg_samples)
         if self.seed:
-            stream = random_bits(self.steps.new_full((), self.seed), self.steps.add_(1))
+            stream = self._recent_calls.once(self._next_seed)
             negatives = draw_classes(
                 stream, self.sampler.table, self.sampler.distribution, self.sampler.num_classes, shape
             )
@@ -155,17 +167,23 @@ def _make_sampler(kind: str | int, classes: int, custom_dist: Counts | None) -> 
 class _CustomSampler(UnigramSampler):
     """Also keeps the log of `custom_dist`'s sum, since Paddle's cost takes q as given, not normalised."""
 
-    log_total_bits: Tensor
+    log_total_bits: Tensor = fixed_tensor("log_total_bits")
 
     def __init__(self, custom_dist: Counts) -> None:
         super().__init__(custom_dist)
-        total = as_array("custom_dist", custom_dist, "biuf", "numbers").sum(dtype="float64")
-        self.register_buffer("log_total_bits", torch.tensor(math.log(total), device="cpu").view(torch.int32))
+        total = as_array("custom_dist", custom_dist).sum(dtype="float64")
+        log_total = torch.tensor(math.log(total), dtype=torch.float32, device="cpu")
+        self._hold({"alias_table": self.table, "log_total_bits": log_total.view(torch.int32)})
+
+    def _check_state(self, state: State) -> None:
+        super()._check_state(state)
+        if not state["log_total_bits"].view(torch.float32).abs() < 750:
+            raise ValueError("log_total_bits is not the logarithm of a sum")
 
 
 def _given_negatives(given: Any, input: Tensor, classes: int) -> Tensor:
     if not isinstance(given, Tensor):
-        given = torch.from_numpy(as_array("custom_neg_classes", given, "iu", "integers")).to(
+        given = torch.from_numpy(as_array("custom_neg_classes", given, of="integers")).to(
             input.device, torch.int64
         )
     check_tensor("custom_neg_classes", given, IDS, input)

@@ -1,3 +1,4 @@
+import copy
 import math
 import numbers
 from collections.abc import Iterable, Sequence
@@ -5,10 +6,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
+from .._core.arrays import Counts, as_array, checked_counts
 from .._core.checks import check_integer, check_tensor
-from .._core.fixed_state import Counts, Structure, as_array, checked_counts
+from .._core.fixed_state import FixedState, State, fixed_tensor
 from .._core.ids import require
 from .._core.private import is_transformed
 from .._core.randomness import draw_seed
@@ -18,10 +20,19 @@ from .candidates import Candidates
 from .draws import class_log_probs, draw_candidates, draw_classes, never_drawn
 
 
-class Sampler(Structure):
+class Sampler(nn.Module):
     """Draws negatives for a batch of targets."""
 
     num_classes: int
+    needs_other_examples = False  # whether a batch of one example has no negatives
+
+    @property
+    def never_drawn(self) -> Tensor | None:
+        """`(V,)` bool: the classes that are never negatives. None stands for no class."""
+        raise NotImplementedError
+
+    def reset_parameters(self) -> None:
+        """There is nothing to reset."""
 
     def candidates(
         self,
@@ -70,8 +81,8 @@ class Sampler(Structure):
         return f"num_classes={self.num_classes}"
 
 
-class _TableSampler(Sampler):
-    """Draws independently from one fixed distribution. `tables` describes the buffer."""
+class _TableSampler(Sampler, FixedState):
+    """Draws independently from one fixed distribution. `tables` describes the table."""
 
     distribution: int
 
@@ -79,11 +90,15 @@ class _TableSampler(Sampler):
         super().__init__()
         self.num_classes = int(num_classes)
         # The name differs by kind, so that one kind's state is never taken for another's.
-        self.register_buffer(_TABLE_NAMES[self.distribution], torch.from_numpy(table))
+        self._hold({_TABLE_NAMES[self.distribution]: torch.from_numpy(table)})
 
     @property
     def table(self) -> Tensor:
-        return self._buffers[_TABLE_NAMES[self.distribution]]  # type: ignore[return-value]
+        return self.fixed_state()[_TABLE_NAMES[self.distribution]]
+
+    @property
+    def never_drawn(self) -> Tensor | None:
+        return self.fixed_state().get("never_drawn")
 
     def _table_for(self, ids: Tensor, name: str) -> Tensor:
         table = self.table
@@ -158,7 +173,7 @@ def _checked_exclusions(exclude: Iterable[int], classes: int) -> NDArray[np.int6
         if isinstance(exclude, Iterable) and not isinstance(exclude, (Tensor, np.ndarray))
         else exclude
     )
-    ids = np.unique(as_array("exclude", listed, "iu", "integers")).astype(np.int64)
+    ids = np.unique(as_array("exclude", listed, of="integers")).astype(np.int64)
     if len(ids) and (ids[0] < 0 or ids[-1] >= classes):
         raise IndexError(f"exclude must be in [0, {classes}), got {ids[0] if ids[0] < 0 else ids[-1]}")
     return ids
@@ -172,19 +187,27 @@ class FormulaSampler(_TableSampler):
         excluded = _checked_exclusions(exclude, num_classes)
         super().__init__(num_classes, tables.block_table(self.distribution, num_classes, excluded))
 
+    def _check_state(self, state: State) -> None:
+        table = state[_TABLE_NAMES[self.distribution]].numpy()
+        tables.check_block_table(table, self.distribution, self.num_classes)
+
+    def _derived_state(self, state: State) -> State:
+        table = state[_TABLE_NAMES[self.distribution]].numpy()
+        if not len(tables.excluded_classes(table, self.num_classes)):
+            return {}
+        return {"never_drawn": torch.from_numpy(~tables.allowed_classes(table, self.num_classes))}
+
     def resized(self, num_classes: int) -> "FormulaSampler":
         """The same kind of sampler, with the same exclusions, for another number of classes."""
-        words = np.ascontiguousarray(self.table[:, 0].cpu().numpy())
-        allowed = np.unpackbits(
-            words.view(np.uint8), count=min(self.num_classes, num_classes), bitorder="little"
-        )
-        return type(self)(num_classes, exclude=np.flatnonzero(allowed == 0))
+        excluded = tables.excluded_classes(self.table.cpu().numpy(), min(self.num_classes, num_classes))
+        return type(self)(num_classes, exclude=excluded)
 
 
 class UniformSampler(FormulaSampler):
     """Draws all classes but those in `exclude` equally often."""
 
     distribution = tables.UNIFORM
+    uniform_table: Tensor = fixed_tensor("uniform_table")
 
 
 class LogUniformSampler(FormulaSampler):
@@ -194,12 +217,14 @@ class LogUniformSampler(FormulaSampler):
     """
 
     distribution = tables.LOG_UNIFORM
+    log_uniform_table: Tensor = fixed_tensor("log_uniform_table")
 
 
 class UnigramSampler(_TableSampler):
     """Draws in proportion to `counts ** power`, in O(1) each. Count 0 and `exclude` mean never."""
 
     distribution = tables.UNIGRAM
+    alias_table: Tensor = fixed_tensor("alias_table")
 
     def __init__(self, counts: Counts, power: float = 1.0, *, exclude: Iterable[int] = ()) -> None:
         if not isinstance(power, numbers.Real):
@@ -213,6 +238,13 @@ class UnigramSampler(_TableSampler):
             weights /= weights.max() if power > 0 else weights[seen].min()
             np.power(weights, power, out=weights, where=seen)
         super().__init__(len(weights), tables.alias_table(weights))
+
+    def _check_state(self, state: State) -> None:
+        tables.check_alias_table(state["alias_table"].numpy())
+
+    def _derived_state(self, state: State) -> State:
+        never_drawn = np.isneginf(state["alias_table"].numpy()[:, 1].view(np.float64))
+        return {"never_drawn": torch.from_numpy(never_drawn)} if never_drawn.any() else {}
 
 
 class InBatchSampler(Sampler):
@@ -234,7 +266,16 @@ class InBatchSampler(Sampler):
             raise ValueError(
                 f"extra must have {self.num_classes} classes, as counts has, got {extra.num_classes}"
             )
-        self.extra = extra
+        self.extra = copy.deepcopy(extra)
+        self.needs_other_examples = extra is None
+
+    @property
+    def never_drawn(self) -> Tensor | None:
+        never_target = self.frequencies.never_drawn
+        if never_target is None or self.extra is None:
+            return never_target
+        never_extra = self.extra.never_drawn
+        return None if never_extra is None else never_target & never_extra
 
     def check_num_negatives(self, num_negatives: int) -> None:
         check_integer("num_negatives", num_negatives, 0 if self.extra is None else 1)
@@ -280,6 +321,7 @@ class InBatchSampler(Sampler):
         if must_be_drawable and not is_traced(target) and not is_transformed():
             require(is_drawable, lambda: never_drawn(int(targets[~is_drawable][0])))
 
+        shared = shared or self.extra is None  # The mask says what each example keeps of the batch.
         rows = () if shared else targets.shape[:1]
         negatives = targets.masked_fill(~is_counted, 0).flatten().expand(*rows, -1)
         negative_count = log_count.flatten().expand(*rows, -1)

@@ -45,6 +45,40 @@ def alias_table(weights: NDArray[np.float64]) -> NDArray[np.int64]:
     return table
 
 
+def check_alias_table(table: NDArray[np.int64]) -> None:
+    """The two columns say the same thing twice, up to the rounding of the masses."""
+    classes, row = len(table), 2**31
+    thresholds, aliases, log_q = table[:, 0] >> 32, table[:, 0] & 2**32 - 1, table[:, 1].view(np.float64)
+    if thresholds.min() < 0 or aliases.max() >= classes or not (log_q <= 1e-9).all():
+        raise ValueError("its table has entries out of range")
+    masses, q = thresholds + np.bincount(aliases, row - thresholds, classes), np.exp(log_q)
+    errors = np.abs(masses - q * (classes * row)) - masses * 1e-12
+    is_largest = masses >= masses.max() - classes  # One of them makes up for the others' rounding.
+    if abs(q.sum() - 1) > 1e-10 or (errors > np.where(is_largest, classes, 1)).any():
+        raise ValueError("its table does not draw the probabilities that it states")
+
+
+def allowed_classes(table: NDArray[np.int64], classes: int) -> NDArray[np.bool_]:
+    """(V,): the bits of a block table."""
+    words = np.ascontiguousarray(table[:, 0])
+    return np.unpackbits(words.view(np.uint8), count=classes, bitorder="little").view(np.bool_)
+
+
+def excluded_classes(table: NDArray[np.int64], classes: int) -> NDArray[np.int64]:
+    """The classes whose bit is clear. Only the blocks that have one are unpacked."""
+    blocks = np.flatnonzero(table[:, 0] != -1)
+    clear = np.flatnonzero(~allowed_classes(table[blocks], len(blocks) * BLOCK))
+    ids = blocks[clear // BLOCK] * BLOCK + clear % BLOCK
+    return ids[ids < classes]
+
+
+def check_block_table(table: NDArray[np.int64], distribution: int, classes: int) -> None:
+    rebuilt = block_table(distribution, classes, excluded_classes(table, classes))
+    totals, expected = table[:, 1].view(np.float64), rebuilt[:, 1].view(np.float64)
+    if (table[:, 0] != rebuilt[:, 0]).any() or not np.allclose(totals, expected, rtol=1e-10, atol=1e-14):
+        raise ValueError(f"its table is not one for {classes} classes")
+
+
 def block_table(distribution: int, classes: int, excluded: NDArray[np.int64]) -> NDArray[np.int64]:
     """`excluded` has no repeats."""
     starts = np.arange(0, classes, BLOCK)
