@@ -1,0 +1,78 @@
+"""The one function for large matrix products: half operands where they are faster, and float32 sums."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.checks import HALVES, accumulator_dtype
+from .._core.registration import Kernel, Operator, needs_aten_backward
+
+
+def operand_dtype(input: Tensor, weight: Tensor) -> torch.dtype:
+    """What `nn.Linear` would multiply these in: the autocast dtype, or else the weight's."""
+    device_type = "cpu" if input.is_cpu else input.device.type
+    if weight.dtype != torch.float64 and device_type != "meta" and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return weight.dtype
+
+
+def _has_half_products(like: Tensor, operands: torch.dtype) -> bool:
+    """Whether ATen multiplies such halves into float32. On a CPU it has only products that round the sums."""
+    if not like.is_cuda or torch.version.hip or operands not in HALVES:
+        return False
+    return operands == torch.float16 or torch.cuda.get_device_capability(like.device) >= (8, 0)
+
+
+def _aten_multiply_into(out: Tensor, a: Tensor, b: Tensor, operands: torch.dtype, add: bool) -> None:
+    multiply_add: Any = torch.addmm if out.dim() == 2 else torch.baddbmm
+    if _has_half_products(out, operands):
+        multiply_add(out, a.to(operands), b.to(operands), out.dtype, beta=int(add), out=out)
+    else:
+        multiply_add(out, a.to(out.dtype), b.to(out.dtype), beta=int(add), out=out)
+
+
+# out = a b or out += a b, for matrices or batches of them. `out` has the accumulator's dtype.
+multiply_into = Kernel(
+    "_multiply_into(Tensor(a!) out, Tensor a, Tensor b, ScalarType operands, bool add) -> ()",
+    fake=lambda *_: None,
+    aten=_aten_multiply_into,
+)
+
+
+def _aten_product(a: Tensor, b: Tensor, operands: torch.dtype) -> Tensor:
+    dtype = accumulator_dtype(operands)
+    return a.to(dtype) @ b.to(dtype)
+
+
+def _kernel_product(a: Tensor, b: Tensor, operands: torch.dtype) -> Tensor:
+    out = a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=accumulator_dtype(operands))
+    multiply_into(out, a, b, operands, add=False)
+    return out
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, operands: torch.dtype) -> Tensor:
+        ctx.save_for_backward(a, b)
+        # A gradient has no loss scale to count on, and would underflow in float16.
+        ctx.operands = torch.float32 if operands == torch.float16 else operands
+        return _kernel_product(a, b, operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        a, b = ctx.saved_tensors
+        needs_a, needs_b, _ = ctx.needs_input_grad
+        multiply = _aten_product if needs_aten_backward() else _kernel_product
+        grad_a = multiply(grad, b.mT, ctx.operands).to(a.dtype) if needs_a else None
+        grad_b = multiply(a.mT, grad, ctx.operands).to(b.dtype) if needs_b else None
+        return grad_a, grad_b, None
+
+
+# a b in the accumulator's dtype, for matrices or equal batches of them. They may be rounded to `operands`.
+product = Operator(
+    "product(Tensor a, Tensor b, ScalarType operands) -> Tensor",
+    _Product,
+    aten=_aten_product,
+    infer=_kernel_product,
+)
