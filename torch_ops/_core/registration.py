@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from .._build import backends
 from .._build.backends import uses_kernels
-from . import private
+from . import export, private
 from .private import is_transformed, is_under_torch_func
 
 _LIBRARY = torch.library.Library("torch_ops", "DEF")
@@ -24,6 +25,10 @@ _REVISION = zlib.crc32(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
 )
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+# How a call leaves the library: a function of the schema's arguments, or the reason why there is none.
+Form = Callable[..., Any] | str
+_NOT_FOR_SERVING = "it is not one of the calls that serve a trained model"
 
 
 def _define(schema: str, tags: Sequence[torch.Tag]) -> tuple[str, Any]:
@@ -67,15 +72,31 @@ def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _on_one_device(fake: Callable[..., Any]) -> Callable[..., Any]:
-    """One meta tensor sends a call to its fake, whose uninitialised results must not pass for real ones."""
-
+def _checked_fake(name: str, fake: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
+        # One meta tensor sends a call here, and uninitialised results must not pass for real ones.
         if not args[0].is_meta and any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
             raise ValueError(f"all tensors must be on device {args[0].device}, got one on meta")
+        if export.is_for_onnx():
+            export.refuse(name.lstrip("_"), "the program calls a kernel. Export the model itself")
         return fake(*args)
 
     return run
+
+
+class _Standalone:
+    """What a call becomes in a program that runs without this library."""
+
+    def __init__(self, schema: str, portable: Form, onnx: Form | None) -> None:
+        self._name = schema.partition("(")[0].lstrip("_")
+        self._portable = portable
+        self._onnx = onnx or portable
+
+    def __call__(self, *args: Any) -> Any:
+        form = self._onnx if export.is_for_onnx() else self._portable
+        if isinstance(form, str):
+            export.refuse(self._name, form)
+        return without_autocast(form)(*args)
 
 
 class Kernel:
@@ -85,6 +106,9 @@ class Kernel:
     traceable. Without it, only an `Operator`'s `Function` may call the kernel. `vmap` is a rule for
     `torch.library.register_vmap`; without one, `torch.func` transforms go through `aten`. `tags` are
     PyTorch's, such as `cudagraph_unsafe`. A call may pass its last arguments by keyword.
+
+    `portable` is the call in PyTorch's own operators, traceable at any sizes, for `torch.export` under
+    `use_backend("aten")`. `torch.onnx.export` takes that too, unless `onnx` gives another.
     """
 
     def __init__(
@@ -94,21 +118,28 @@ class Kernel:
         aten: Callable[..., Any] | None = None,
         vmap: Callable[..., Any] | None = None,
         tags: Sequence[torch.Tag] = (),
+        portable: Form = _NOT_FOR_SERVING,
+        onnx: Form | None = None,
     ) -> None:
         name, self.op = _define(schema, tags)
+        self._standalone = _Standalone(schema, portable, onnx)
         self._names = _argument_names(schema)
         self._aten = without_autocast(aten) if aten else None
         self._has_vmap_rule = vmap is not None
         _LIBRARY.impl(name, self._load_or_fall_back, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")  # The default boxes every call.
-        torch.library.register_fake(self.op, _on_one_device(fake), lib=_LIBRARY)
+        torch.library.register_fake(self.op, _checked_fake(name, fake), lib=_LIBRARY)
         if vmap:
             torch.library.register_vmap(self.op, vmap, lib=_LIBRARY)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         if keywords:
             args = _in_order(self._names, args, keywords)
-        if is_compiling() or self._aten is None:
+        if is_compiling():
+            return self._standalone(*args) if export.is_standalone() else self.op(*args)
+        if is_tracing():
+            export.refuse_jit_trace()
+        if self._aten is None:
             return self.op(*args)
         if is_under_torch_func():
             return self.op(*args) if self._has_vmap_rule else self._aten(*args)
@@ -144,6 +175,7 @@ class Operator:
     is `bool sparse` leaves the compiled graph when that is true, since Inductor has no sparse gradients.
     `constants` names arguments that `function` has no gradient for; if one needs it, `aten` runs instead.
     `tags` go on the operator and on those opaque steps. A call may pass its last arguments by keyword.
+    `portable` and `onnx` are as for a `Kernel`, and a traceable `aten` is the default for both.
     """
 
     def __init__(
@@ -155,14 +187,17 @@ class Operator:
         traceable: bool = True,
         constants: tuple[str, ...] = (),
         tags: Sequence[torch.Tag] = (),
+        portable: Form | None = None,
+        onnx: Form | None = None,
     ) -> None:
+        self._standalone = _Standalone(schema, portable or (aten if traceable else _NOT_FOR_SERVING), onnx)
         self._names, self._tags = _argument_names(schema), tags
         self._apply = private.direct_apply(function)
         self._infer = infer
         self.aten = without_autocast(aten)
         self._traced_aten = self.aten if traceable else _opaque(schema, self.aten, infer, tags)
         self._takes_sparse = "bool sparse)" in schema
-        self.op = self._register(schema, self._run)
+        self.op = self._register(schema, self._run_in_program)
         # The compiler's disk cache knows a graph by its operators' names, not by what they expand to. So it gets
         # names that tell the back end and the revision, while exported programs get the lasting one.
         self._compiled_op = self._register(schema.replace("(", f".auto_{_REVISION}(", 1), self._run)
@@ -179,12 +214,16 @@ class Operator:
         if keywords:
             args = _in_order(self._names, args, keywords)
         if not is_compiling():
-            return self._run(*args)
+            return export.refuse_jit_trace() if is_tracing() else self._run(*args)
         if private.is_exporting():
-            return self.op(*args)
+            return self._standalone(*args) if export.is_standalone() else self.op(*args)
         if self._takes_sparse and args[-1] and torch.is_grad_enabled():
             return _run_eagerly(self, *args)
         return self._compiled_aten_op(*args) if backends.mode == "aten" else self._compiled_op(*args)
+
+    def _run_in_program(self, *args: Any) -> Any:
+        """A program that was exported with this operator in it may yet go on to ONNX."""
+        return self._standalone(*args) if is_traced(args[0]) and export.is_for_onnx() else self._run(*args)
 
     def _run(self, *args: Any) -> Any:
         if is_transformed() or not uses_kernels(args[0]):
