@@ -2,7 +2,7 @@
 
 from setuptools import find_packages, setup
 
-SOURCE_FOLDERS = [f"torch_ops.csrc.{name}" for name in ("common", "ops", "vectors", "cpu", "cuda")]
+SOURCE_FOLDERS = [f"torch_ops.csrc.{name}" for name in ("common", "ops", "vectors", "cpu", "cuda", "probe")]
 
 setup(
     packages=find_packages(include=["torch_ops*"]) + SOURCE_FOLDERS,

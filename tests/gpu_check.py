@@ -9,7 +9,7 @@ import time
 
 import torch
 
-from torch_ops._build import recipes
+from torch_ops._build import compilers
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
 BENCH = [sys.executable, "-m", "benchmarks", "--device", "cuda", "--seconds", "0.1", "--no-compile"]
@@ -21,7 +21,7 @@ def steps():
     files = ["--ignore-glob=*test_example_*", "--ignore=tests/test_cuda.py"]
     yield "build", [sys.executable, "-m", "torch_ops"], 120
     yield "tests", [*PYTEST, *workers, *files, "-k", "cuda"], 200
-    folders = os.pathsep.join([str(recipes.nvcc_toolkit() / "bin"), *os.get_exec_path()])
+    folders = os.pathsep.join([str(compilers.find_nvcc().path.parent), *os.get_exec_path()])
     sanitizer = shutil.which("compute-sanitizer", path=folders) or "compute-sanitizer"
     for tool in ("memcheck", "racecheck"):
         command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=torch_ops"]

@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from torch_ops._build import backends, build, recipes
+from torch_ops._build import build, compilers, recipes
 
 KIND = os.environ.get("TORCH_OPS_TEST_BUILD")
 ROOT = Path(__file__).parent.parent
@@ -30,14 +30,15 @@ def recipe(kind, root=recipes.CSRC):
 
 def install():
     if KIND:
-        backends.RECIPES["cpu"] = lambda: recipe(KIND, Path(os.environ["TORCH_OPS_TEST_SOURCES"]))
+        chosen = recipe(KIND, Path(os.environ["TORCH_OPS_TEST_SOURCES"]))
+        recipes.cpu_recipe = lambda: chosen
 
 
 def run_pytest(kind, arguments, root=recipes.CSRC, lane_order="shuffled", **options):
     build.build(recipe(kind, root))
     # The sanitizer's runtime must be loaded first, and needs the C++ runtime to pass exceptions on.
     preload = [
-        subprocess.check_output([*recipes.cxx_command(), f"-print-file-name={name}"], text=True).strip()
+        subprocess.check_output([*compilers.cxx_command(), f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = os.environ | {

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import torch_ops
-from torch_ops._build import backends, build, recipes
+from torch_ops._build import backends, build, compilers, recipes
 from torch_ops._core import registration
 
 ROOT = Path(__file__).parent.parent
@@ -30,10 +30,10 @@ RESULT = "1.3863 [-1.0, 0.0, -1.0]"
 
 LOAD_TINY = """
 import os, pathlib, torch, torch_ops
-from torch_ops._build import backends
 from torch_ops._build import recipes
 torch.__version__ = os.environ.get("PRETEND_VERSION", torch.__version__)
-backends.RECIPES["cpu"] = lambda: recipes.cpu_recipe()._replace(root=pathlib.Path(os.environ["SOURCES"]))
+tiny = recipes.cpu_recipe()._replace(root=pathlib.Path(os.environ["SOURCES"]))
+recipes.cpu_recipe = lambda: tiny
 print(torch_ops.backend())
 """
 
@@ -140,15 +140,16 @@ def test_an_edit_during_the_build_does_not_reach_the_library(tiny, monkeypatch):
     assert build.build(tiny).stem == key
 
 
-def test_the_key_follows_sources_flags_and_gpu(start):
+def test_the_key_follows_sources_flags_gpu_and_nvcc(start):
+    targets = [recipes.CudaTarget((major, 0), (sm,)) for major, sm in [(12, 80), (12, 90), (13, 90)]]
     recipe = recipes.cpu_recipe()._replace(root=start.sources)
     keys = [
         recipe.key(),
         recipe._replace(flags=()).key(),
-        *(recipes.cuda_recipe((sm,)).key() for sm in (80, 90)),
+        *(recipes.cuda_recipe(target).key() for target in targets),
     ]
     (start.sources / "cpu" / "tiny.cpp").write_text("")
-    assert len({*keys, recipe.key()}) == 5
+    assert len({*keys, recipe.key()}) == 6
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,20 @@ def test_a_failed_build_is_an_error_when_native_is_asked_for(start):
     assert "FAILED" in finish(start(["-m", "torch_ops"], CXX="none"), 1)[0]
 
 
+def test_ranks_share_a_failed_build_and_a_later_job_tries_again(start, tmp_path):
+    attempts, started = tmp_path / "attempts", tmp_path / "started"
+    compiler = f"sh -c 'echo >> {attempts}; echo too old; exit 1'"
+    wait = f"import os, time, torch_ops; print(flush=True)\nwhile not os.path.exists('{started}'): time.sleep(0.05)"
+    ranks = [start(wait + LOAD_TINY, CXX=compiler, MAX_JOBS="1") for _ in range(2)]
+    for rank in ranks:
+        rank.stdout.readline()
+    started.touch()
+    assert all("too old" in finish(rank)[1] for rank in ranks)
+    assert attempts.read_text() == "\n"
+    finish(start(LOAD_TINY, CXX=compiler, MAX_JOBS="1"))
+    assert attempts.read_text() == "\n\n"
+
+
 def test_aten_by_choice_is_silent_and_builds_nothing(start):
     assert finish(start(TRAIN, TORCH_OPS_BACKEND="aten")) == (f"aten {RESULT}", "")
     assert not start.cache.exists()
@@ -178,7 +193,7 @@ def test_aten_by_choice_is_silent_and_builds_nothing(start):
 def test_a_compiler_that_hangs_is_given_up(tiny, monkeypatch):
     monkeypatch.setenv("CXX", "sh -c 'sleep 60'")
     monkeypatch.setattr(build, "TIMEOUT_SECONDS", 0.3)
-    with pytest.raises(recipes.BuildError, match="took over"):
+    with pytest.raises(compilers.BuildError, match="took over"):
         build.build(tiny)
 
 
@@ -231,12 +246,11 @@ def test_a_wheel_made_from_the_sdist_trains_outside_the_checkout(tmp_path):
     )
     (wheel,) = project.glob("dist/*-none-any.whl")
     shutil.unpack_archive(wheel, site, "zip")
-    script = (
-        f"{TRAIN}\nprint(torch_ops._build.recipes.CSRC, torch_ops._build.recipes.cuda_recipe((90,)).key())"
-    )
+    keys = '[recipes.Recipe(name, ()).key() for name in ("cuda", "probe")]'
+    script = f"{TRAIN}\nfrom torch_ops._build import recipes\nprint(recipes.CSRC, {keys})"
     environment = os.environ | {"PYTHONPATH": str(site), "TORCH_OPS_BACKEND": "native"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
-    assert output == f"cpu {RESULT}\n{site / 'torch_ops' / 'csrc'} {recipes.cuda_recipe((90,)).key()}\n"
+    assert output == f"cpu {RESULT}\n{site / 'torch_ops' / 'csrc'} {eval(keys)}\n"
 
 
 def test_compiled_graphs_name_the_back_end_and_the_revision():

@@ -1,5 +1,6 @@
 """Checks the CUDA kernels without a GPU, and the CPU kernels under sanitizers."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from tests import instrumented
-from torch_ops._build import build, recipes
+from torch_ops._build import build, compilers, cuda, recipes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux and its sanitizer runtimes")
 
@@ -33,12 +34,28 @@ CPU_ONLY = {
 }
 
 
-def test_nvcc_builds_links_and_registers_every_kernel():
+@pytest.fixture
+def nvcc():
     try:
-        recipes.nvcc_path()
-    except recipes.BuildError as error:
+        return compilers.find_nvcc()
+    except compilers.BuildError as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-    library = build.build(recipes.cuda_recipe((80, 90)))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine where no launch can work")
+def test_the_probe_reports_why_nothing_launches(nvcc, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(cuda, "visible_architectures", lambda: {86})
+    monkeypatch.setenv("CXX", "env c++")  # A command of several words must get through to nvcc.
+    with pytest.raises(
+        compilers.BuildError, match=r"do not launch here: .*(driver|no CUDA-capable).*CUDA_HOME"
+    ):
+        cuda.load(0)
+
+
+def test_nvcc_builds_links_and_registers_every_kernel(nvcc):
+    library = build.build(cuda.recipe_for((80, 90)))
     assert b"sm_80" in library.read_bytes() and b"sm_90" in library.read_bytes()
     command = [sys.executable, "-c", REGISTRATION, str(library)]
     assert set(subprocess.check_output(command, cwd=instrumented.ROOT, text=True).split()) == CPU_ONLY

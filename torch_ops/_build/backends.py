@@ -8,10 +8,8 @@ from collections.abc import Iterator
 
 import torch
 
-from . import build
-from .recipes import BuildError, cpu_recipe, cuda_recipe
-
-RECIPES = {"cpu": cpu_recipe, "cuda": cuda_recipe}
+from . import build, cuda, recipes
+from .compilers import BuildError
 
 
 def _checked_mode(name: str, source: str) -> str:
@@ -56,10 +54,10 @@ def backend(device: torch.device | str = "cpu") -> str:
         'aten'
     """
     try:
-        device_type = torch.device(device).type
+        device = torch.device(device)
     except RuntimeError as error:
         raise ValueError(f"device must name a PyTorch device, got {device!r}") from error
-    return device_type if _has_kernels(device_type) else "aten"
+    return device.type if _has_kernels(device.type, device.index) else "aten"
 
 
 @contextlib.contextmanager
@@ -91,10 +89,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
-    return _has_kernels("cpu" if tensor.is_cpu else tensor.device.type)
+    return _has_kernels("cpu") if tensor.is_cpu else _has_kernels(tensor.device.type, tensor.device.index)
 
 
-def _has_kernels(device_type: str) -> bool:
+def _has_kernels(device_type: str, index: int | None = None) -> bool:
     if mode == "aten":
         return False
     if device_type in loaded:
@@ -103,7 +101,7 @@ def _has_kernels(device_type: str) -> bool:
         return False
     with _build_lock:
         if device_type not in loaded and device_type not in _failures:
-            _try_loading(device_type)
+            _try_loading(device_type, index)
         if device_type in loaded:
             return True
         problem = f"torch_ops has no {device_type} kernels: {_failures[device_type]}"
@@ -117,12 +115,14 @@ def _has_kernels(device_type: str) -> bool:
     return False
 
 
-def _try_loading(device_type: str) -> None:
-    if device_type not in RECIPES:
-        _failures[device_type] = "they exist for the CPU and CUDA only. Move the layer to one of those."
-        return
+def _try_loading(device_type: str, index: int | None) -> None:
     try:
-        build.load(RECIPES[device_type]())
+        if device_type == "cpu":
+            build.load(recipes.cpu_recipe())
+        elif device_type == "cuda":
+            cuda.load(index)
+        else:
+            raise BuildError("they exist for the CPU and for NVIDIA's GPUs only.")
     except BuildError as error:
         _failures[device_type] = str(error)
     else:

@@ -12,14 +12,18 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from .recipes import BuildError, Recipe, cxx_command, nvcc_path
+from .compilers import BuildError, cxx_command
+from .recipes import Recipe
 
 TIMEOUT_SECONDS = 900
+_IMPORTED_AT = time.time()
 
 # Long kernels call this now and then, which lets Python act on Ctrl-C.
 _RUNTIME = torch.library.Library("torch_ops_runtime", "DEF")
@@ -36,8 +40,14 @@ def cache_folder() -> Path:
 def load(recipe: Recipe) -> None:
     """Registers the recipe's kernels with PyTorch, building them first if need be."""
     library = build(recipe)
-    try:
+    with loading(library):
         torch.ops.load_library(str(library))
+
+
+@contextlib.contextmanager
+def loading(library: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise BuildError(
             f"{library} does not load ({error.__cause__ or error}). Delete it to have it built again, "
@@ -56,6 +66,10 @@ def build(recipe: Recipe) -> Path:
             f"the build cache cannot be written ({error}). Set TORCH_EXTENSIONS_DIR to a writable folder."
         ) from error
     return library
+
+
+def is_cached(recipe: Recipe) -> bool:
+    return _is_whole(cache_folder() / f"{recipe.key()}.so")
 
 
 def _checksum(library: Path) -> str:
@@ -91,14 +105,31 @@ def _build_under_lock(recipe: Recipe, sources: dict[str, bytes], library: Path) 
         with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as name:
             folder = Path(name)
             _write_plan(recipe, sources, folder)
-            print(
-                f"torch_ops: building the {recipe.device} kernels, once, in {library.parent}", file=sys.stderr
-            )
-            _run_ninja(folder)
+            with _sharing_failure(library, (folder / "build.ninja").read_bytes()):
+                if recipe.name != "probe":
+                    print(
+                        f"torch_ops: building the {recipe.name} kernels, once, in {library.parent}",
+                        file=sys.stderr,
+                    )
+                _run_ninja(folder)
             with open(folder / "library.so", "rb") as built:
                 os.fsync(built.fileno())
             library.with_suffix(".crc").write_text(_checksum(folder / "library.so"))
             os.replace(folder / "library.so", library)
+
+
+@contextlib.contextmanager
+def _sharing_failure(library: Path, plan: bytes) -> Iterator[None]:
+    """A failure stands for the processes that were running by then, so a job's ranks do not repeat it in turn."""
+    report = library.with_suffix(f".{zlib.crc32(plan):08x}.failed")
+    if report.exists() and report.stat().st_mtime >= _IMPORTED_AT:
+        raise BuildError(report.read_text(encoding="utf-8"))
+    report.unlink(missing_ok=True)
+    try:
+        yield
+    except BuildError as error:
+        report.write_text(str(error), encoding="utf-8")
+        raise
 
 
 def _ninja_word(text: str) -> str:
@@ -122,14 +153,18 @@ def _write_plan(recipe: Recipe, sources: dict[str, bytes], folder: Path) -> None
         "cxx": [*cxx, *recipe.flags, *recipe.include_flags(), "-x", "c++", "-c"],
         "link": [*cxx, "-shared", *recipe.link_flags],
     }
-    if recipe.nvcc_flags:
-        commands["nvcc"] = [str(nvcc_path()), *recipe.nvcc_flags, "-I.", "-c"]
+    if recipe.nvcc and recipe.target:
+        commands["nvcc"] = [str(recipe.nvcc.path), *recipe.nvcc_flags, *recipe.target.flags(), "-I.", "-c"]
+        if os.environ.get("CXX"):  # nvcc takes one program, and CXX may be a whole command.
+            (folder / "host-c++").write_text(f'#!/bin/sh\nexec {shlex.join(cxx)} "$@"\n', encoding="utf-8")
+            (folder / "host-c++").chmod(0o755)
+            commands["nvcc"].append("--compiler-bindir=./host-c++")
     lines = []
     for rule, command in commands.items():
         libraries = _ninja_word(shlex.join(recipe.libraries())) if rule == "link" else ""
         lines += [f"rule {rule}", f"  command = {_ninja_word(shlex.join(command))} $in -o $out {libraries}"]
     lines.append("build bindings.o: cxx bindings.cpp")
-    rule = "nvcc" if recipe.nvcc_flags else "cxx"
+    rule = "nvcc" if recipe.target else "cxx"
     lines += [f"build {name}.o: {rule} {name}" for name in kernels]
     lines.append(f"build library.so: link bindings.o {' '.join(f'{name}.o' for name in kernels)}")
     (folder / "build.ninja").write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -163,5 +198,5 @@ def _run_ninja(folder: Path) -> None:
         report = log.read_text(errors="replace").partition("FAILED:")[2][:4000]
         raise BuildError(
             f"the compiler failed on{report}\nSet CXX to g++ 11 or clang 14 or later, "
-            "and for a GPU set CUDA_HOME to CUDA 12 or later."
+            "and for a GPU to a version that nvcc accepts."
         )
