@@ -4,12 +4,15 @@ Names are looked up when they are used, so that a rename spoils one feature and 
 `tests/test_private.py` fails when the meaning of one changes.
 """
 
+import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.optim import Optimizer
 
 
 def is_under_torch_func() -> bool:
@@ -75,3 +78,64 @@ def sparse_rows(
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values. The public methods refuse one that is not marked as coalesced."""
     return tensor._indices(), tensor._values()
+
+
+# How often a tensor was written in place. PyTorch has a public way to raise the count, but none to read it.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def will_run_in_this_backward(node: Any) -> bool:
+    """Whether the backward pass that is running reaches a node of the graph."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def is_step_observed(optimizer: Optimizer) -> bool:
+    """Whether a hook or a profiler waits for the step. Serving them unasked adds a twentieth to a small step."""
+    module = sys.modules[Optimizer.__module__]
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+# The public functions around the next five sort their tensors by device and dtype again, which doubles the time
+# of a small dense step. The one for norms also sums halves in half precision.
+
+
+def norm_of_each(tensors: list[Tensor], order: float, dtype: torch.dtype | None) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors, order, dtype=dtype)
+
+
+def multiply_each_(tensors: list[Tensor], factor: float | Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def fused_sgd_(params: Any, grads: Any, buffers: Any, **options: Any) -> None:
+    """`options` are `lr`, `weight_decay` and `momentum`."""
+    plain: dict[str, Any] = dict(dampening=0, nesterov=False, maximize=False, is_first_step=False)
+    torch._fused_sgd_(params, grads, buffers, **plain, **options)
+
+
+def fused_adagrad_(params: Any, grads: Any, sums: Any, **options: Any) -> None:
+    """`options` are `lr`, `weight_decay` and `eps`."""
+    steps = [params[0].new_ones((), dtype=torch.float32)] * len(params)  # Only `lr_decay` looks at them.
+    torch._fused_adagrad_(params, grads, sums, steps, lr_decay=0, maximize=False, **options)
+
+
+def fused_adamw_(params: Any, grads: Any, means: Any, squares: Any, steps: Any, **options: Any) -> None:
+    """Counts the step too. `options` are `lr`, `weight_decay`, `beta1`, `beta2` and `eps`."""
+    torch._foreach_add_(steps, 1)
+    torch._fused_adamw_(params, grads, means, squares, [], steps, amsgrad=False, maximize=False, **options)
+
+
+def refresh_flat_weights(layer: torch.nn.RNNBase) -> None:
+    """Gathers weights that were replaced into cuDNN's one buffer. `flatten_parameters` may see stale ones."""
+    layer._update_flat_weights()
+
+
+def scan(step: Callable[..., Any], state: Any, inputs: Any) -> Any:
+    """A loop that an exported program keeps as one. `torch.while_loop` would copy all outputs at each step."""
+    return torch._higher_order_ops.scan(step, state, inputs)
