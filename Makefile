@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 
-.PHONY: demo test lint format bench gpu-check
+.PHONY: demo test lint format bench docs matrix gpu-check
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/language_model.py $(ARGS)
@@ -25,6 +25,14 @@ format: .venv/lint.stamp
 # One operator alone: make bench ARGS=hsigmoid
 bench: .venv/examples.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# The pages and the API reference, as site/README.html
+docs: .venv/docs.stamp
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . site
+
+# Other compilers, PyTorch versions and processors. One part alone: make matrix ARGS=arm
+matrix: .venv/examples.stamp .venv/test.stamp
+	$(BIN)/python -m tests.matrix $(ARGS)
 
 # Offline, with $(PYTHON) as it is: that needs torch for CUDA, numpy, ninja and pytest.
 gpu-check:

@@ -136,18 +136,23 @@ def _ninja_word(text: str) -> str:
     return text.replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
-def _write_plan(recipe: Recipe, sources: dict[str, bytes], folder: Path) -> None:
-    # With a copy, an edit during the build cannot end up under the old key, and ccache serves every checkout.
+def write_sources(sources: dict[str, bytes], folder: Path) -> list[str]:
+    """Copies the sources into `folder`, and returns the files to compile there.
+
+    With a copy, an edit during the build cannot end up under the old key, and ccache serves every checkout.
+    """
     for name, content in sources.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
     units = [name for name in sources if name.endswith((".cpp", ".cu"))]
-    kernels = [name for name in units if not name.startswith("ops/")]
     # The bindings are compiled as one file, so PyTorch's headers are parsed once.
-    (folder / "bindings.cpp").write_text(
-        "".join(f'#include "{name}"\n' for name in units if name not in kernels)
-    )
+    bindings = [name for name in units if name.startswith("ops/")]
+    (folder / "bindings.cpp").write_text("".join(f'#include "{name}"\n' for name in bindings))
+    return ["bindings.cpp", *(name for name in units if name not in bindings)]
 
+
+def _write_plan(recipe: Recipe, sources: dict[str, bytes], folder: Path) -> None:
+    units = write_sources(sources, folder)
     cxx = cxx_command()
     commands = {
         "cxx": [*cxx, *recipe.flags, *recipe.include_flags(), "-x", "c++", "-c"],
@@ -163,10 +168,9 @@ def _write_plan(recipe: Recipe, sources: dict[str, bytes], folder: Path) -> None
     for rule, command in commands.items():
         libraries = _ninja_word(shlex.join(recipe.libraries())) if rule == "link" else ""
         lines += [f"rule {rule}", f"  command = {_ninja_word(shlex.join(command))} $in -o $out {libraries}"]
-    lines.append("build bindings.o: cxx bindings.cpp")
-    rule = "nvcc" if recipe.target else "cxx"
-    lines += [f"build {name}.o: {rule} {name}" for name in kernels]
-    lines.append(f"build library.so: link bindings.o {' '.join(f'{name}.o' for name in kernels)}")
+    for name in units:
+        lines.append(f"build {name}.o: {'nvcc' if recipe.target and name.endswith('.cu') else 'cxx'} {name}")
+    lines.append(f"build library.so: link {' '.join(f'{name}.o' for name in units)}")
     (folder / "build.ninja").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
