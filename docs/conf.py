@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+import torch
+
 project = "torch_ops"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode"]
 root_doc = "README"
@@ -16,7 +18,6 @@ autodoc_default_options = {
     "inherited-members": "Module,Optimizer,tuple",
     "show-inheritance": True,
 }
-autodoc_inherit_docstrings = True
 autodoc_member_order = "groupwise"
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented_params"
@@ -32,20 +33,25 @@ def add_menu(app: Any, name: str, source: list[str]) -> None:
         source[0] += "\n".join(["", "```{toctree}", ":hidden:", *pages, "```", ""])
 
 
-def escape_stars(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
-    """In a shape such as (*, D), the star would open an emphasis."""
-    lines[:] = [
-        line
-        if line.lstrip().startswith((">>>", "..."))
-        else re.sub(r"(`+[^`]*`+)|(?<=\()\*(?=[,)])", _escaped, line)
-        for line in lines
-    ]
+def read_as_plain_text(app: Any, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+    """Docstrings are written for `help()`: one backtick marks code, and the star in (*, D) is no emphasis."""
+
+    def convert(match: re.Match[str]) -> str:
+        return f"``{match[1]}``\\ " if match[1] else r"\*"
+
+    for number, line in enumerate(lines):
+        if not line.lstrip().startswith((">>>", "...")):
+            lines[number] = re.sub(r"(?<![`:])`([^`]+)`(?!`)|(?<=\()\*(?=[,)])", convert, line)
 
 
-def _escaped(match: re.Match[str]) -> str:
-    return match[1] or r"\*"
+def skip_borrowed_text(app: Any, what: str, name: str, value: Any, skip: bool, options: Any) -> bool | None:
+    """Leaves out members that would show PyTorch's docstring, or a named tuple's "Alias for field"."""
+    text = getattr(value, "__doc__", None) or ""
+    is_pytorchs = hasattr(torch.nn.Module, name) or hasattr(torch.optim.Optimizer, name)
+    return True if (is_pytorchs and not text) or text.startswith("Alias for field") else None
 
 
 def setup(app: Any) -> None:
+    app.connect("autodoc-skip-member", skip_borrowed_text)
     app.connect("source-read", add_menu)
-    app.connect("autodoc-process-docstring", escape_stars, priority=900)
+    app.connect("autodoc-process-docstring", read_as_plain_text, priority=100)
