@@ -180,7 +180,7 @@ def test_small_and_large_losses_keep_their_accuracy(device, dtype, logit):
         (ValueError, r"target must have shape \(3,\), got \(2,\)", dict(target=torch.tensor([0, 1]))),
         (IndexError, r"target must be in \[0, 6\), got 6", dict(target=torch.tensor([0, 6, 1]))),
         (IndexError, r"target must be in \[0, 6\), got -1", dict(target=torch.tensor([0, -1, 1]))),
-        (TypeError, "target must have dtype", dict(target=torch.zeros(3, dtype=torch.int32))),
+        (TypeError, "target must have dtype", dict(target=torch.zeros(3, dtype=torch.int16))),
         (TypeError, "input must have the weight's dtype", dict(input=torch.zeros(3, 4).half())),
         (ValueError, "input must have shape", dict(input=torch.zeros(3, 5))),
         (ValueError, "bias must have shape", dict(bias=torch.zeros(6))),

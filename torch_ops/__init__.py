@@ -8,7 +8,8 @@ from ._build.backends import backend, use_backend
 from .bucketize import BatchBucketize, BucketEmbedding, batch_bucketize
 from .heads import NCE, HierarchicalSigmoid, NegativeSampling, SampledSoftmax
 from .ops.hsigmoid_loss import hsigmoid_loss
-from .ops.sampled_loss import nce_loss, negative_sampling_loss, sampled_logits, sampled_softmax_loss
+from .ops.sampled_logits import sampled_logits
+from .ops.sampled_loss import nce_loss, negative_sampling_loss, sampled_sigmoid_loss, sampled_softmax_loss
 from .ops.table_pass import topk_logits
 from .rnn import GRU, GRUCell, GRUUnit, gru_unit
 from .sampling import Candidates, InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
@@ -48,6 +49,7 @@ __all__ = [
     "optim",
     "paddle",
     "sampled_logits",
+    "sampled_sigmoid_loss",
     "sampled_softmax_loss",
     "topk_logits",
     "use_backend",

@@ -9,44 +9,58 @@
 
 namespace torch_ops {
 
+// The gradients are those of each example's own loss.
 struct LossOutputs {
-  void* losses;     // (N,)
-  void* shares;     // (N,): 1, or 0 for an ignored example
-  void* direction;  // (N, D): d losses[n] / d input[n]. Null if not needed.
-  int64_t* rows;    // (N, width): the rows that each loss uses, and -1
-  void* slopes;     // (N, width): d losses[n] / d logit
+  void* losses;       // (N,)
+  void* grad_losses;  // (N,): 1, or 0 for an ignored example
+  void* grad_input;   // (N, D), or null if it is not needed
+  int64_t* rows;      // (N, width): the rows that each loss uses, and -1
+  void* grad_logits;  // (N, width)
   int64_t width;
+
+  template <class A>
+  HOST_DEVICE void set_loss(int64_t n, A loss, bool is_counted) const {
+    static_cast<A*>(losses)[n] = loss;
+    static_cast<A*>(grad_losses)[n] = is_counted;
+  }
 };
 
 enum class Reduction { none, mean, sum };
 
 // Multiplies the losses by `sample_weight` (may be null), writes their mean or sum to `total`, and turns
-// the shares into d result / d losses[n].
+// `grad_losses` into the result's gradient in the unweighted losses.
 void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const void* sample_weight,
-                   void* losses, void* shares, void* total);
+                   void* losses, void* grad_losses, void* total);
 
 struct Upstream {
   const void* grad;  // (N,) with this stride, which is 0 for a reduced loss
   int64_t stride;
-  const void* shares;  // (N,)
+  const void* grad_losses;  // (N,)
   int64_t examples;
 
   template <class A>
   HOST_DEVICE A scale(int64_t n) const {
-    const A share = static_cast<const A*>(shares)[n];
-    return share == 0 ? A(0) : share * static_cast<const A*>(grad)[n * stride];
+    const A grad_loss = static_cast<const A*>(grad_losses)[n];
+    return grad_loss == 0 ? A(0) : grad_loss * static_cast<const A*>(grad)[n * stride];
   }
 };
 
 // scales[n] = upstream.scale(n), and scaled[n] = scales[n] * rows[n]. A scale of 0 gives 0, even for NaN.
+// `scaled` holds `dtype`, and the others its accumulator.
 void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* rows, void* scaled,
                 void* scales);
 
-// The loss of a yes-or-no decision and its derivative in the logit. `sign` is -1 for yes and 1 for no.
+// A term of a loss, and its derivative in the logit.
 template <class X>
-HOST_DEVICE math::ValueAndSlope<X> logistic_loss(X logit, X sign) {
-  const auto term = math::softplus(sign * logit);
-  return {term.value, sign * term.slope};
+struct LossTerm {
+  X value, grad_logit;
+};
+
+// The loss of a yes-or-no decision. `sign` is -1 for yes and 1 for no.
+template <class X>
+HOST_DEVICE LossTerm<X> logistic_loss(X logit, X sign) {
+  const auto [value, derivative] = math::softplus(sign * logit);
+  return {value, sign * derivative};
 }
 
 }  // namespace torch_ops

@@ -1,90 +1,73 @@
-// NCE and sampled softmax. Negative sampling is NCE without the log counts.
+// The engine of the sampled losses, which scores each example's targets and negatives. Negatives that a run
+// of examples shares are scored by matrix products. The losses themselves are in objectives.h.
 #pragma once
 
-#include "common/losses.h"
+#include "common/broadcast.h"
+#include "common/objectives.h"
 #include "common/runtime.h"
 
 namespace torch_ops {
 
 struct SampledBatch {
-  int64_t examples, targets, negatives;               // N, T, K
-  const int64_t *target_ids, *negative_ids;           // (N, T); (K,) if shared, else (N, K)
-  const void *target_log_count, *negative_log_count;  // shaped like their ids, or null
-  const uint8_t* mask;                                // (N, K), or null
+  int64_t examples, targets, negatives;                  // N, T, K
+  const int64_t* target_ids;                             // (N, T)
+  const void* target_log_count;                          // (N, T), or null
+  BroadcastRows negative_ids, negative_log_count, mask;  // K wide; the last two may be absent
   int64_t ignore_index;
-  bool is_shared, is_softmax, removes_hits;
+  bool counts_unlabelled;  // whether an example counts even if it has no target
+  int64_t groups;          // G equal runs of examples that share their negatives, or 0 if each has its own
 
-  HOST_DEVICE bool is_ignored(int64_t n) const {
-    for (int64_t t = 0; t < targets; ++t) {
-      if (target_ids[n * targets + t] != ignore_index) return false;
-    }
-    return true;
-  }
-
-  HOST_DEVICE int64_t negative_position(int64_t n, int64_t k) const {
-    return is_shared ? k : n * negatives + k;
-  }
-
-  HOST_DEVICE bool keeps(int64_t n, int64_t k) const {
-    if (mask && !mask[n * negatives + k]) return false;
-    const int64_t id = negative_ids[negative_position(n, k)];
-    for (int64_t t = 0; removes_hits && t < targets; ++t) {
-      if (id == target_ids[n * targets + t] && id != ignore_index) return false;
-    }
-    return true;
-  }
-
+  HOST_DEVICE int64_t group_size() const { return examples / groups; }
   // An example's own rows are its targets and then its unshared negatives.
-  HOST_DEVICE int64_t own_width() const { return targets + (is_shared ? 0 : negatives); }
+  HOST_DEVICE int64_t own_width() const { return targets + (groups ? 0 : negatives); }
 
-  // The j-th of them, or -1 if the loss does not use it. Ids that are not used are not checked.
-  HOST_DEVICE int64_t own_row(int64_t n, int64_t j, int64_t table_rows) const {
-    const bool is_target = j < targets;
-    const int64_t id = is_target ? target_ids[n * targets + j] : negative_ids[n * negatives + j - targets];
-    if (is_target ? id == ignore_index : !keeps(n, j - targets)) return -1;
-    check_id(is_target ? "target" : "negatives", id, table_rows);
+  HOST_DEVICE bool is_counted(int64_t n) const {
+    for (int64_t t = 0; t < targets; ++t) {
+      if (target_ids[n * targets + t] != ignore_index) return true;
+    }
+    return counts_unlabelled;
+  }
+
+  // -1 for padding.
+  HOST_DEVICE int64_t target_row(int64_t n, int64_t t, int64_t table_rows) const {
+    const int64_t id = target_ids[n * targets + t];
+    if (id == ignore_index) return -1;
+    check_id("target", id, table_rows);
     return id;
   }
 
   template <class A>
-  HOST_DEVICE A own_correction(int64_t n, int64_t j) const {
-    return j < targets ? correction<A>(target_log_count, n * targets + j)
-                       : correction<A>(negative_log_count, n * negatives + j - targets);
-  }
-
-  template <class A>
-  HOST_DEVICE static A correction(const void* log_counts, int64_t position) {
-    const A log_count = log_counts ? static_cast<const A*>(log_counts)[position] : A(0);
-    return log_count == -INFINITY ? A(0) : log_count;
+  HOST_DEVICE const A* target_log_counts(int64_t n) const {
+    return target_log_count ? static_cast<const A*>(target_log_count) + n * targets : nullptr;
   }
 };
 
-// Sampled softmax from peak = the largest corrected logit, and rest = sum(exp(logit - peak)) - 1. Keeping
-// that 1 apart preserves the relative accuracy of a tiny loss and of its gradient.
-template <class A>
-struct SoftmaxSums {
-  A rest, targets;
-
-  // `gap` is the sum over the targets of peak - logit, and `power` is exp(logit - peak).
-  HOST_DEVICE A loss(A gap) const { return std::log1p(rest) + gap / targets; }
-  HOST_DEVICE A negative_factor() const { return 1 / (1 + rest); }
-  HOST_DEVICE A target_slope(A power) const {
-    return ((power - 1 / targets) - rest / targets) * negative_factor();
-  }
-};
-
-// The shared negatives as a small matrix, for the products that the binding runs.
+// The shared negatives as small matrices, for the products that the binding runs. Ids that no example uses
+// are not checked.
 struct SharedNegatives {
-  int64_t* ids;  // (K,), and -1 for one that no example uses
-  void* rows;    // (K, D), zero for those
-  void* shifts;  // (K,): bias - log count
-  void* logits;  // (N, K): input . rows going into sampled_loss, and slopes coming out
+  Dtype operand_dtype;  // of the products: a half type, or the accumulator
+  int64_t* ids;         // (G, K), and -1 for one that no example uses
+  void* rows;           // (G, K, D) operands, zero for those
+  void* biases;         // (G, K)
+  // (N, K): input . rows. The loss leaves their gradients as operands, each example's where its logits began.
+  void* logits;
+
+  HOST_DEVICE bool are_halves() const {
+    return operand_dtype == Dtype::bfloat16 || operand_dtype == Dtype::float16;
+  }
 };
 
 void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared);
 
-// `out` covers each example's own rows: the part of the direction that is due to shared ones is left out.
-void sampled_loss(Table table, SampledBatch batch, const void* input, SharedNegatives shared,
-                  LossOutputs out);
+// `out` covers each example's own rows: what shared ones add to the input's gradient is left out.
+void sampled_loss(Table table, SampledBatch batch, Objective objective, const void* input,
+                  SharedNegatives shared, LossOutputs out);
+
+// sums[g, k] = the sum of scales[n] * grad_logits[n, k] over group g, for those that sampled_loss has left.
+void sum_bias_gradients(Dtype operand_dtype, int64_t groups, int64_t group_size, int64_t negatives,
+                        const void* grad_logits, const void* scales, void* sums);
+
+// Whether the values are all the same and not 0. A device that would have to be waited for says no.
+bool is_one_nonzero_value(Dtype dtype, const void* values, int64_t count);
 
 }  // namespace torch_ops

@@ -49,8 +49,12 @@ HOST_DEVICE A edge_sign(int64_t edge) {
 // Paths of any length count in full, but only their first `out.width` steps from the leaf are recorded.
 void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs out);
 
-// CUDA only. Adds the steps past `width` to dense gradients of type Acc<T>, unless *any_cut is negative.
-// This lets a tree of unknown depth train without waiting for the device.
+// Sets *any_cut to whether some path fills its row of `recorded`, and so may go on past it. Returns false
+// only if the device can tell at once that none does.
+bool find_cut_paths(RowIds recorded, int64_t* any_cut);
+
+// Adds the steps past `width` to dense gradients of type Acc<T>, if *any_cut. This lets a tree of unknown
+// depth train without waiting for the device.
 void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
                           const int64_t* any_cut, GradientRows result);
 
@@ -86,7 +90,7 @@ struct TreeDescent {
 template <class X>
 HOST_DEVICE void child_log_probs(X logit, X log_prob, X (&children)[2]) {
   const X shared = math::log1p_unit(math::exp(-math::abs(logit)));
-  children[0] = log_prob - (math::relu(logit) + shared),
+  children[0] = log_prob - (math::relu(logit) + shared);
   children[1] = log_prob - (math::relu(-logit) + shared);
 }
 

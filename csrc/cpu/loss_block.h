@@ -6,8 +6,6 @@
 
 #include "cpu/rows.h"
 
-#include <span>
-
 #include "common/losses.h"
 
 namespace torch_ops {
@@ -29,44 +27,51 @@ class LossBlock {
 
   // Begins with example `first`, and makes room for `rows` rows in all.
   void start(int64_t first, int64_t rows) {
-    first_ = first, count_ = 0;
-    list.clear(), list.reserve(rows);
-    if (rows >= int64_t(ids_.size()))
-      ids_.resize(2 * rows + 1), signs_.resize(2 * rows + 1), terms_.resize(2 * rows + 1);
+    first_ = first;
+    count_ = 0;
+    list.clear();
+    list.reserve(rows);
+    if (rows < int64_t(ids_.size())) return;
+    ids_.resize(2 * rows + 1);
+    signs_.resize(ids_.size());
+    terms_.resize(ids_.size());
   }
 
-  // `sign` is that of logistic_loss, and `correction` is subtracted from the logit.
-  SIMD_INLINE void push(int64_t id, A sign, A correction = 0) {
-    ids_[list.size()] = id, signs_[list.size()] = sign;
-    list.push(id, -correction);
+  // `sign` is that of logistic_loss.
+  SIMD_INLINE void push(int64_t id, A sign) {
+    ids_[list.size()] = id;
+    signs_[list.size()] = sign;
+    list.push(id);
   }
   void end_example() { starts_[++count_] = list.size(); }
+  // Where the i-th example's rows begin in the list.
+  int64_t start_of(int i) const { return starts_[i]; }
 
+  // Puts the logits in the list's values, where the loss replaces them by their gradients.
   void score() {
     for (int i = 0; i < count_; ++i) list.dot(input_ + (first_ + i) * features_, starts_[i], starts_[i + 1]);
     list.add_biases();
   }
 
-  // The i-th example's logits, which the loss replaces by their slopes.
-  std::span<A> values(int i) { return {list.values() + starts_[i], list.values() + starts_[i + 1]}; }
-
-  // Does that for all examples with logistic_loss.
-  void apply_logistic() {
+  // Does that for all examples with term(logits, signs, position, lanes), which gives a vector's LossTerm.
+  template <class Term>
+  SIMD_INLINE void apply(const Term& term) {
     simd::for_each_vector<A>(list.size(), [&](int64_t j, int lanes) SIMD_LAMBDA {
-      const auto term = logistic_loss(simd::load(list.values() + j), simd::load(signs_.data() + j, lanes));
-      simd::store(terms_.data() + j, term.value, lanes), simd::store(list.values() + j, term.slope);
+      const auto result = term(simd::load(list.values() + j), simd::load(signs_.data() + j, lanes), j, lanes);
+      simd::store(terms_.data() + j, result.value, lanes);
+      simd::store(list.values() + j, result.grad_logit);
     });
   }
 
-  A logistic_sum(int i) const { return sum_of(terms_.data() + starts_[i], starts_[i + 1] - starts_[i]); }
+  A sum_of_terms(int i) const { return sum_of(terms_.data() + starts_[i], starts_[i + 1] - starts_[i]); }
 
   // Writes all the i-th example's outputs.
   void record(int i, A loss, bool is_counted) {
     const int64_t n = first_ + i, begin = starts_[i], end = starts_[i + 1];
-    static_cast<A*>(out_.losses)[n] = loss, static_cast<A*>(out_.shares)[n] = is_counted;
-    if (out_.direction) list.combine(static_cast<A*>(out_.direction) + n * features_, begin, end);
+    out_.set_loss(n, loss, is_counted);
+    if (out_.grad_input) list.combine(static_cast<A*>(out_.grad_input) + n * features_, begin, end);
     copy_padded(ids_.data() + begin, end - begin, out_.rows + n * out_.width, int64_t(-1));
-    copy_padded(list.values() + begin, end - begin, static_cast<A*>(out_.slopes) + n * out_.width, A(0));
+    copy_padded(list.values() + begin, end - begin, static_cast<A*>(out_.grad_logits) + n * out_.width, A(0));
   }
 
   RowList<T> list;

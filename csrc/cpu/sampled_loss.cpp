@@ -1,153 +1,332 @@
 #include "cpu/loss_block.h"
 
+#include <limits>
+#include <numeric>
+
 #include "common/sampled_loss.h"
+#include "vectors/gemm.h"
 
 namespace torch_ops {
 namespace {
 
-// Each of these takes corrected logits, turns them into slopes in place, and returns the loss.
-// A dropped negative comes as -inf, which adds nothing to either loss.
-
+// Logits of one example, as objectives.h describes them.
 template <class A>
-A negatives_loss(std::span<A> logits) {
-  simd::Vec<A> loss{};
-  simd::for_each_vector<A>(logits.size(), [&](int64_t j, int lanes) SIMD_LAMBDA {
-    const auto term = logistic_loss(simd::load(&logits[j], lanes), simd::broadcast(A(1)));
-    loss += simd::keep_first(term.value, lanes);
-    simd::store(&logits[j], term.slope, lanes);
-  });
-  return simd::sum(loss);
-}
-
-template <class A>
-A softmax_loss(std::span<A> targets, std::span<A> negatives) {
+struct Logits {
+  using Real = A;
   using V = simd::Vec<A>;
-  const auto for_all = [&](auto body) SIMD_LAMBDA {
-    for (const std::span<A> logits : {targets, negatives}) {
-      simd::for_each_vector<A>(logits.size(), [&](int64_t j, int lanes) SIMD_LAMBDA {
-        body(simd::keep_first(simd::load(&logits[j], lanes), lanes, -INFINITY), &logits[j], lanes);
-      });
-    }
-  };
-  V peaks = simd::broadcast<A>(-INFINITY), below{}, at_peak{};
-  for_all([&](V logits, A*, int) SIMD_LAMBDA { peaks = logits > peaks ? logits : peaks; });
-  const A peak = simd::max(peaks);
-  A gap = 0;
-  for (const A logit : targets) gap += peak - logit;
-  for_all([&](V logits, A* place, int lanes) SIMD_LAMBDA {
-    const V power = math::exp(logits - peak);
-    below += logits == peak ? V{} : power, at_peak += logits == peak ? power : V{};
-    simd::store(place, power, lanes);
-  });
 
-  const SoftmaxSums<A> sums{simd::sum(below) + (simd::sum(at_peak) - 1), A(targets.size())};
-  for (A& power : targets) power = sums.target_slope(power);
-  const A factor = sums.negative_factor();
-  simd::for_each_vector<A>(negatives.size(), [&](int64_t k, int lanes) SIMD_LAMBDA {
-    simd::store(&negatives[k], simd::load(&negatives[k], lanes) * factor, lanes);
+  A* values;
+  const A* coefficients;
+  int64_t count;
+
+  int64_t size() const { return count; }
+
+  template <class Body>
+  SIMD_INLINE A sum(const Body& body) const {
+    return simd::sum(reduce(0, body, [](V total, V more) SIMD_LAMBDA { return total + more; }));
+  }
+  template <class Body>
+  SIMD_INLINE A max(const Body& body) const {
+    const auto larger = [](V peak, V other) SIMD_LAMBDA { return other > peak ? other : peak; };
+    return simd::max(reduce(std::numeric_limits<A>::lowest(), body, larger));
+  }
+
+  template <class Body, class Combine>
+  SIMD_INLINE V reduce(A neutral, const Body& body, const Combine& combine) const {
+    V result = simd::broadcast(neutral);
+    A* const place = values;  // Locals, since the stores could otherwise change the members.
+    const A* const given = coefficients;
+    simd::for_each_vector<A>(count, [&](int64_t j, int lanes) SIMD_LAMBDA {
+      V logits = simd::load(place + j, lanes);
+      const V term = body(logits, logits == A(-INFINITY) ? V{} : simd::load(given + j, lanes));
+      result = combine(result, simd::keep_first(term, lanes, neutral));
+      simd::store(place + j, logits, lanes);
+    });
+    return result;
+  }
+};
+
+// `log_counts` may be null, or `coefficients` itself.
+template <class A>
+__attribute__((flatten, noinline)) void find_coefficients(Objective objective, const A* log_counts,
+                                                          int64_t count, A* coefficients) {
+  objective.visit([&](const auto& loss) {
+    simd::for_each_vector<A>(count, [&](int64_t j, int lanes) SIMD_LAMBDA {
+      const auto given = log_counts ? simd::load(log_counts + j, lanes) : simd::Vec<A>{};
+      simd::store(coefficients + j, coefficient_of(loss, given), lanes);
+    });
   });
-  return sums.loss(gap);
 }
 
+// The loss of one example, less any terms that its block has summed.
 template <class A>
-void correct_shared_logits(const SampledBatch& batch, int64_t n, const A* shifts, std::span<A> logits) {
-  add_to(logits.data(), shifts, logits.size());
-  if (!batch.mask && !batch.removes_hits) return;
-  // Masks are nearly all true, so memchr finds the few drops faster than a test of each negative.
-  const uint8_t* mask = batch.mask ? batch.mask + n * batch.negatives : nullptr;
-  for (int64_t k = 0; k < batch.negatives; ++k) {
-    if (!batch.removes_hits) {
-      const void* drop = std::memchr(mask + k, 0, batch.negatives - k);
-      if (!drop) return;
-      k = static_cast<const uint8_t*>(drop) - mask;
+__attribute__((flatten, noinline)) A example_loss(Objective objective, Logits<A> targets,
+                                                  Logits<A> negatives) {
+  return objective.visit([&]<class Loss>(const Loss& loss) {
+    if constexpr (SumOfTerms<Loss>) {
+      return sum_of_terms(loss, negatives, /*sign=*/1);
+    } else {
+      return loss(targets, negatives);
     }
-    if (!batch.keeps(n, k)) logits[k] = -INFINITY;
+  });
+}
+
+// Turns all the block's logits into gradients, if the loss is a sum of terms. Returns whether it is.
+template <class T>
+__attribute__((flatten, noinline)) bool apply_terms(Objective objective, LossBlock<T>& block,
+                                                    const Acc<T>* coefficients) {
+  return objective.visit([&]<class Loss>(const Loss& loss) {
+    if constexpr (SumOfTerms<Loss>) {
+      block.apply([&](auto logits, auto signs, int64_t j, int lanes)
+                      SIMD_LAMBDA { return loss.term(logits, signs, simd::load(coefficients + j, lanes)); });
+    }
+    return SumOfTerms<Loss>;
+  });
+}
+
+// Adds the biases, and sets the logits that `mask` (may be null) drops to -inf.
+template <class A>
+void shift_and_mask(A* logits, const A* biases, const uint8_t* mask, int64_t count) {
+  if (!mask) return add_to(logits, biases, count);
+  constexpr int kLanes = simd::kLanes<A>;
+  simd::for_each_vector<A>(count, [&](int64_t k, int lanes) SIMD_LAMBDA {
+    simd::Vec<uint8_t, kLanes> bytes{};
+    std::memcpy(&bytes, mask + k, lanes);
+    // Widened in steps, since GCC would do it in one step lane by lane.
+    const auto words = __builtin_convertvector(bytes, simd::Vec<uint16_t, kLanes>);
+    const auto is_kept = __builtin_convertvector(__builtin_convertvector(words, simd::Vec<int32_t, kLanes>),
+                                                 simd::Vec<simd::Bits<A>>);
+    const auto shifted = simd::load(logits + k, lanes) + simd::load(biases + k, lanes);
+    simd::store(logits + k, is_kept != 0 ? shifted : simd::broadcast<A>(-INFINITY), lanes);
+  });
+}
+
+// `halves` may be where `values` are.
+template <class A>
+void store_halves(Dtype dtype, const A* values, int64_t count, void* halves) {
+  gemm::dispatch_operands(dtype, [&]<class P>() {
+    if constexpr (simd::kIsHalf<P>)
+      gemm::convert(gemm::kDtype<A>, values, 1, count, dtype, static_cast<P*>(halves));
+  });
+}
+
+// One thread's view of the shared negatives' logits. It finds the coefficients once for each row of counts.
+template <class A>
+class SharedLogits {
+ public:
+  SharedLogits(const SampledBatch& batch, Objective objective, SharedNegatives shared)
+      : batch_(batch), objective_(objective), shared_(shared) {}
+
+  // Replaces the targets' and example n's logits by their gradients, as example_loss does.
+  A loss(int64_t n, Logits<A> targets, bool is_counted) {
+    const int64_t count = batch_.negatives;
+    A* const logits = static_cast<A*>(shared_.logits) + n * count;
+    A result = 0;
+    if (is_counted) {
+      const A* biases = static_cast<const A*>(shared_.biases) + n / batch_.group_size() * count;
+      shift_and_mask(logits, biases, batch_.mask.row<uint8_t>(n), count);
+      result = example_loss(objective_, targets, {logits, coefficients(n), count});
+    } else {
+      std::fill_n(logits, count, A(0));
+    }
+    if (shared_.are_halves()) store_halves(shared_.operand_dtype, logits, count, logits);
+    return result;
+  }
+
+ private:
+  const A* coefficients(int64_t n) {
+    if (coefficients_.empty() || batch_.negative_log_count.row<A>(n) != log_counts_) {
+      log_counts_ = batch_.negative_log_count.row<A>(n);
+      coefficients_.resize(batch_.negatives);
+      find_coefficients(objective_, log_counts_, batch_.negatives, coefficients_.data());
+    }
+    return coefficients_.data();
+  }
+
+  const SampledBatch& batch_;
+  const Objective objective_;
+  const SharedNegatives shared_;
+  const A* log_counts_ = nullptr;
+  std::vector<A> coefficients_;
+};
+
+template <class T>
+void prefetch_own_rows(const RowList<T>& list, const SampledBatch& batch, int64_t n) {
+  for (int64_t t = 0; t < batch.targets; ++t) list.prefetch(batch.target_ids[n * batch.targets + t]);
+  if (batch.groups) return;
+  const int64_t* ids = batch.negative_ids.row<int64_t>(n);
+  for (int64_t k = 0; k < batch.negatives; ++k) list.prefetch(ids[k]);
+}
+
+// Adds example n's own rows to the block, and their log counts to that list. Returns how many are targets.
+template <class T, class A = Acc<T>>
+int64_t push_own_rows(LossBlock<T>& block, A* log_counts, const Table& table, const SampledBatch& batch,
+                      int64_t n) {
+  const auto push = [&](int64_t id, A sign, const A* given, int64_t at) SIMD_LAMBDA {
+    log_counts[block.list.size()] = given ? given[at] : A(0);
+    block.push(id, sign);
+  };
+  const int64_t start = block.list.size();
+  for (int64_t t = 0; t < batch.targets; ++t) {
+    const int64_t id = batch.target_row(n, t, table.rows);
+    if (id >= 0) push(id, -1, batch.target_log_counts<A>(n), t);
+  }
+  const int64_t targets = block.list.size() - start;
+  if (!batch.groups && (targets || batch.counts_unlabelled)) {
+    const int64_t* ids = batch.negative_ids.row<int64_t>(n);
+    const A* given = batch.negative_log_count.row<A>(n);
+    const uint8_t* mask = batch.mask.row<uint8_t>(n);
+    for (int64_t k = 0; k < batch.negatives; ++k) {
+      if (mask && !mask[k]) continue;
+      check_id("negatives", ids[k], table.rows);
+      push(ids[k], 1, given, k);
+    }
+  }
+  block.end_example();
+  return targets;
+}
+
+template <class T, class A = Acc<T>>
+void sampled_examples(Table table, SampledBatch batch, Objective objective, const A* input,
+                      SharedLogits<A> shared, LossOutputs out, int64_t begin, int64_t end) {
+  LossBlock<T> block(table, input, out);
+  const int block_size = block.examples_for(table, out.width);
+  std::vector<A> coefficients(block_size * out.width);
+  for (int64_t first = begin; first < end; first += block_size) {
+    const int count = std::min<int64_t>(block_size, end - first);
+    for (int64_t n = first + count; n < std::min(first + count + block_size, end); ++n) {
+      prefetch_own_rows(block.list, batch, n);
+    }
+    int64_t targets[block.kMostExamples];
+    block.start(first, count * out.width);
+    for (int i = 0; i < count; ++i)
+      targets[i] = push_own_rows(block, coefficients.data(), table, batch, first + i);
+    block.score();
+    find_coefficients(objective, coefficients.data(), block.list.size(), coefficients.data());
+    const bool has_terms = apply_terms(objective, block, coefficients.data());
+
+    const auto is_counted = [&](int i) { return targets[i] > 0 || batch.counts_unlabelled; };
+    const auto own_logits = [&](int64_t from, int64_t to) {
+      return Logits<A>{block.list.values() + from, coefficients.data() + from, to - from};
+    };
+    A losses[block.kMostExamples];
+    for (int i = 0; i < count; ++i) {
+      const int64_t middle = block.start_of(i) + targets[i];
+      const Logits<A> target_logits = own_logits(block.start_of(i), middle);
+      losses[i] = has_terms ? block.sum_of_terms(i) : A(0);
+      if (batch.groups) {
+        losses[i] += shared.loss(first + i, target_logits, is_counted(i));
+      } else if (!has_terms && is_counted(i)) {
+        losses[i] = example_loss(objective, target_logits, own_logits(middle, block.start_of(i + 1)));
+      }
+    }
+    for (int i = 0; i < count; ++i) block.record(i, losses[i], is_counted(i));
   }
 }
 
-template <class T>
-void sampled_examples(Table table, SampledBatch batch, const Acc<T>* input, SharedNegatives shared,
-                      LossOutputs out, int64_t begin, int64_t end) {
-  using A = Acc<T>;
-  LossBlock<T> block(table, input, out);
-  const int block_size = block.examples_for(table, out.width);
-  for (int64_t first = begin; first < end; first += block_size) {
-    const int64_t last = std::min(first + block_size, end), ahead = std::min(last + block_size, end);
-    for (int64_t at = last * batch.targets; at < ahead * batch.targets; ++at)
-      block.list.prefetch(batch.target_ids[at]);
-    for (int64_t at = last * batch.negatives; !batch.is_shared && at < ahead * batch.negatives; ++at) {
-      block.list.prefetch(batch.negative_ids[at]);
-    }
+// ids[k] for k in [begin, end): the group's negatives, and -1 for those that none of its examples keeps.
+void find_used_ids(const SampledBatch& batch, int64_t group, int64_t begin, int64_t end, int64_t table_rows,
+                   int64_t* ids) {
+  std::vector<int64_t> unused(end - begin);
+  std::iota(unused.begin(), unused.end(), begin);
+  std::fill(ids + begin, ids + end, -1);
+  const int64_t first = group * batch.group_size();
+  const uint8_t* last_mask = nullptr;
+  for (int64_t n = first; n < first + batch.group_size() && !unused.empty(); ++n) {
+    const uint8_t* mask = batch.mask.row<uint8_t>(n);
+    if (!batch.is_counted(n) || (mask && mask == last_mask)) continue;
+    last_mask = mask;
+    const int64_t* negatives = batch.negative_ids.row<int64_t>(first);
+    std::erase_if(unused, [&](int64_t k) {
+      if (mask && !mask[k]) return false;
+      check_id("negatives", negatives[k], table_rows);
+      ids[k] = negatives[k];
+      return true;
+    });
+  }
+}
 
-    int64_t targets[block.kMostExamples] = {};  // 0 for an ignored example
-    block.start(first, (last - first) * out.width);
-    for (int64_t n = first; n < last; ++n) {
-      const auto push = [&](int64_t j, A sign) SIMD_LAMBDA {
-        const int64_t id = batch.own_row(n, j, table.rows);
-        if (id >= 0) block.push(id, sign, batch.own_correction<A>(n, j));
-        return id >= 0;
-      };
-      for (int64_t j = 0; j < batch.targets; ++j) targets[n - first] += push(j, -1);
-      for (int64_t j = batch.targets; j < out.width && targets[n - first]; ++j) push(j, 1);
-      block.end_example();
-    }
-    block.score();
-    if (!batch.is_softmax) block.apply_logistic();
-
-    A losses[block.kMostExamples] = {};
-    for (int i = 0; i < last - first; ++i) {
-      std::span<A> negatives = block.values(i).subspan(targets[i]);
-      if (batch.is_shared) {
-        negatives = {static_cast<A*>(shared.logits) + (first + i) * batch.negatives, size_t(batch.negatives)};
-        correct_shared_logits(batch, first + i, static_cast<const A*>(shared.shifts), negatives);
-      }
-      if (!targets[i]) {
-        std::fill(negatives.begin(), negatives.end(), A(0));
-      } else if (batch.is_softmax) {
-        losses[i] = softmax_loss(block.values(i).first(targets[i]), negatives);
-      } else {
-        losses[i] = block.logistic_sum(i) + (batch.is_shared ? negatives_loss(negatives) : 0);
-      }
-    }
-    for (int i = 0; i < last - first; ++i) block.record(i, losses[i], targets[i]);
+// Calls body(group, begin, end) for the columns [begin, end) of each group that the flat range covers.
+template <class Body>
+void for_each_group(int64_t columns, int64_t flat_begin, int64_t flat_end, const Body& body) {
+  for (int64_t group = flat_begin / columns; group * columns < flat_end; ++group) {
+    const int64_t offset = group * columns;
+    body(group, std::max<int64_t>(flat_begin - offset, 0), std::min(flat_end - offset, columns));
   }
 }
 
 }  // namespace
 
 void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
-  std::vector<int64_t> counted;
-  for (int64_t n = 0; n < batch.examples; ++n) {
-    if (!batch.is_ignored(n)) counted.push_back(n);
-  }
-  dispatch(table.dtype, [&]<class T>() {
-    using A = Acc<T>;
-    parallel_for(batch.negatives, 2 * row_grain(table, 1), [&](int64_t begin, int64_t end) {
+  parallel_for(batch.groups * batch.negatives, 2 * row_grain(table, 1), [&](int64_t begin, int64_t end) {
+    for_each_group(batch.negatives, begin, end, [&](int64_t group, int64_t from, int64_t to) {
+      find_used_ids(batch, group, from, to, table.rows, shared.ids + group * batch.negatives);
+    });
+    dispatch(table.dtype, [&]<class T>() {
+      using A = Acc<T>;
       RowList<T> list(table, 1);
       list.values()[0] = 1;
+      std::vector<A> wide(shared.are_halves() ? table.features : 0);
       for (int64_t k = begin; k < end; ++k) {
-        if (k + 4 < end) list.prefetch(batch.negative_ids[k + 4]);
-        const bool is_used =
-            std::any_of(counted.begin(), counted.end(), [&](int64_t n) { return batch.keeps(n, k); });
-        const int64_t id = shared.ids[k] = is_used ? batch.negative_ids[k] : -1;
+        if (k + 4 < end) list.prefetch(shared.ids[k + 4]);
+        const int64_t id = shared.ids[k];
+        A* const row = shared.are_halves() ? wide.data() : static_cast<A*>(shared.rows) + k * table.features;
         list.clear();
-        if (is_used) check_id("negatives", id, table.rows), list.push(id);
-        list.combine(static_cast<A*>(shared.rows) + k * table.features);
-        static_cast<A*>(shared.shifts)[k] =
-            is_used ? table.bias_of<T>(id) - batch.correction<A>(batch.negative_log_count, k) : A(0);
+        if (id >= 0) list.push(id);
+        list.combine(row);
+        if (shared.are_halves()) {
+          store_halves(shared.operand_dtype, row, table.features,
+                       static_cast<uint16_t*>(shared.rows) + k * table.features);
+        }
+        static_cast<A*>(shared.biases)[k] = id >= 0 ? table.bias_of<T>(id) : A(0);
       }
     });
   });
 }
 
-void sampled_loss(Table table, SampledBatch batch, const void* input, SharedNegatives shared,
-                  LossOutputs out) {
-  const int64_t cost = (table.features + 32) * out.width + (batch.is_shared ? batch.negatives + 512 : 0);
+void sampled_loss(Table table, SampledBatch batch, Objective objective, const void* input,
+                  SharedNegatives shared, LossOutputs out) {
+  const int64_t cost = (table.features + 32) * out.width + (batch.groups ? batch.negatives + 512 : 0);
   dispatch(table.dtype, [&]<class T>() {
+    using A = Acc<T>;
     parallel_for(batch.examples, grain_for(cost), [&](int64_t begin, int64_t end) {
-      sampled_examples<T>(table, batch, static_cast<const Acc<T>*>(input), shared, out, begin, end);
+      sampled_examples<T>(table, batch, objective, static_cast<const A*>(input),
+                          SharedLogits<A>(batch, objective, shared), out, begin, end);
     });
   });
+}
+
+void sum_bias_gradients(Dtype operand_dtype, int64_t groups, int64_t group_size, int64_t negatives,
+                        const void* grad_logits, const void* scales, void* sums) {
+  constexpr int64_t kRows = 16;  // few enough for the hardware to prefetch each
+  gemm::dispatch_operands(operand_dtype, [&]<class P>() {
+    using A = Acc<P>;
+    const int64_t stride = negatives * sizeof(A) / sizeof(P);
+    parallel_for(groups * negatives, std::max<int64_t>(grain_for(group_size / 4), 64),
+                 [&](int64_t begin, int64_t end) {
+                   std::fill(static_cast<A*>(sums) + begin, static_cast<A*>(sums) + end, A(0));
+                   std::vector<A> part(negatives);
+                   for_each_group(negatives, begin, end, [&](int64_t group, int64_t from, int64_t to) {
+                     for (int64_t n = group * group_size, last = n + group_size; n < last; n += kRows) {
+                       const P* rows[kRows];
+                       const int64_t count = std::min(kRows, last - n);
+                       for (int i = 0; i < count; ++i)
+                         rows[i] = static_cast<const P*>(grad_logits) + (n + i) * stride + from;
+                       combine_rows(rows, static_cast<const A*>(scales) + n, count, to - from, part.data());
+                       add_to(static_cast<A*>(sums) + group * negatives + from, part.data(), to - from);
+                     }
+                   });
+                 });
+  });
+}
+
+bool is_one_nonzero_value(Dtype dtype, const void* values, int64_t count) {
+  bool is_one = false;
+  dispatch_accumulator(dtype, [&]<class A>() {
+    const A* first = static_cast<const A*>(values);
+    is_one = count > 0 && *first != 0 && std::count(first, first + count, *first) == count;
+  });
+  return is_one;
 }
 
 }  // namespace torch_ops

@@ -6,34 +6,63 @@
 
 namespace torch_ops {
 
-// See LossOutputs. `x` is from checked_input.
-struct LossTensors {
-  Tensor losses, shares, direction, rows, slopes;
+// The examples of an input (*, D). What is saved for the backward pass is flat, and what users see is not.
+struct LossInput {
+  Tensor rows;          // (N, D), as given
+  Tensor x;             // the same from checked_input
+  at::DimVector shape;  // (*)
 
-  LossTensors(const Tensor& x, int64_t width, bool needs_direction)
-      : losses(allocate({x.size(0)}, x.scalar_type(), x)),
-        shares(allocate({x.size(0)}, x.scalar_type(), x)),
-        direction(allocate({x.size(0), needs_direction ? x.size(1) : 0}, x.scalar_type(), x)),
-        rows(allocate({x.size(0), width}, at::kLong, x)),
-        slopes(allocate({x.size(0), width}, x.scalar_type(), x)) {}
-
-  LossOutputs outputs() const {
-    return {write_pointer(losses),
-            write_pointer(shares),
-            direction.numel() ? write_pointer(direction) : nullptr,
-            write_pointer<int64_t>(rows),
-            write_pointer(slopes),
-            rows.size(1)};
+  LossInput(const Tensor& input, const Tensor& weight) {
+    float_dtype("input", input);
+    check_tensor("input", input, input.scalar_type(), input.sizes(), weight);
+    TORCH_CHECK_TYPE(accumulator_type(input) == accumulator_type(weight),
+                     "input must have the weight's dtype");
+    TORCH_CHECK_VALUE(input.dim() > 0, "input must have shape (*, D), got ()");
+    shape.assign(input.sizes().begin(), input.sizes().end() - 1);
+    const int64_t count = c10::multiply_integers(shape);
+    rows = input.dim() == 2 ? input : input.reshape({count, input.size(-1)});
+    x = checked_input(rows, weight);
   }
 
-  // The loss that the user sees. `reduction` is in the order of the enum.
-  Tensor reduce(const OptionalTensor& sample_weight, int64_t reduction) const {
-    TORCH_CHECK_VALUE(reduction >= 0 && reduction <= 2, "unknown reduction ", reduction);
+  int64_t count() const { return x.size(0); }
+  at::DimVector shape_with(int64_t width) const {
+    at::DimVector longer = shape;
+    longer.push_back(width);
+    return longer;
+  }
+  // Uninitialised, in the accumulator's type.
+  Tensor reals(at::IntArrayRef sizes) const { return allocate(sizes, x.scalar_type(), x); }
+};
+
+// See LossOutputs.
+struct LossTensors {
+  Tensor losses, grad_losses, grad_input, rows, grad_logits;
+
+  LossTensors(const LossInput& in, int64_t width, bool needs_grad_input)
+      : losses(in.reals(in.shape)),
+        grad_losses(in.reals({in.count()})),
+        grad_input(in.reals({in.count(), needs_grad_input ? in.x.size(1) : 0})),
+        rows(allocate({in.count(), width}, at::kLong, in.x)),
+        grad_logits(in.reals({in.count(), width})) {}
+
+  LossOutputs outputs() const {
+    return {.losses = write_pointer(losses),
+            .grad_losses = write_pointer(grad_losses),
+            .grad_input = grad_input.numel() ? write_pointer(grad_input) : nullptr,
+            .rows = write_pointer<int64_t>(rows),
+            .grad_logits = write_pointer(grad_logits),
+            .width = rows.size(1)};
+  }
+
+  // The loss that the user sees.
+  Tensor reduce(const OptionalTensor& sample_weight, std::string_view reduction_name) const {
+    const auto reduction =
+        choice<Reduction>("reduction", reduction_name,
+                          {{"none", Reduction::none}, {"mean", Reduction::mean}, {"sum", Reduction::sum}});
     const Tensor weights = checked_reals("sample_weight", sample_weight, losses.sizes(), losses);
-    Tensor total =
-        Reduction(reduction) == Reduction::none ? losses : allocate({}, losses.scalar_type(), losses);
-    reduce_losses(float_dtype("input", losses), losses.size(0), Reduction(reduction), read_pointer(weights),
-                  write_pointer(losses), write_pointer(shares), write_pointer(total));
+    Tensor total = reduction == Reduction::none ? losses : allocate({}, losses.scalar_type(), losses);
+    reduce_losses(float_dtype("input", losses), losses.numel(), reduction, read_pointer(weights),
+                  write_pointer(losses), write_pointer(grad_losses), write_pointer(total));
     return total;
   }
 };
@@ -41,48 +70,54 @@ struct LossTensors {
 // The first part of a backward kernel: checks what the forward one saved, and applies the upstream gradient.
 class LossBackward {
  public:
-  LossBackward(const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& shares,
-               const Tensor& direction, const Tensor& saved_rows, const Tensor& saved_slopes)
-      : x(checked_input(input, weight)),
-        rows(checked_contiguous("rows", saved_rows, at::kLong, {x.size(0), -1}, x)),
-        slopes(checked_contiguous("slopes", saved_slopes, x.scalar_type(), rows.sizes(), x)),
-        scales(allocate({x.size(0)}, x.scalar_type(), x)),
-        grad_(grad),
-        shares_(checked_contiguous("shares", shares, x.scalar_type(), {x.size(0)}, x)) {
-    check_tensor("grad", grad, x.scalar_type(), grad.dim() ? shares_.sizes() : at::IntArrayRef{}, x);
-    grad_input = scaled(checked_contiguous("direction", direction, x.scalar_type(), {x.size(0), -1}, x));
-    if (input.scalar_type() != x.scalar_type()) grad_input = grad_input.to(input.scalar_type());
+  LossBackward(const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& grad_losses,
+               const Tensor& saved_grad_input, const Tensor& saved_rows, const Tensor& saved_grad_logits)
+      : in(input, weight),
+        rows(checked_contiguous("rows", saved_rows, at::kLong, {in.count(), -1}, in.x)),
+        grad_logits(checked_saved("grad_logits", saved_grad_logits, rows.sizes())),
+        scales(in.reals({in.count()})),
+        grad_losses_(checked_saved("grad_losses", grad_losses, {in.count()})) {
+    check_tensor("grad", grad, in.x.scalar_type(), grad.dim() ? in.shape : at::DimVector{}, in.x);
+    grad_ = grad.dim() > 1 ? grad.reshape({in.count()}) : grad;
+    const Tensor unscaled = checked_saved("grad_input", saved_grad_input, {in.count(), -1});
+    grad_input = allocate(in.shape_with(unscaled.size(1)), input.scalar_type(), in.x);
+    scale_into(grad_input, unscaled);
   }
 
-  // scales[n] * values[n], and zero for an ignored example.
-  Tensor scaled(const Tensor& values) const {
-    Tensor result = allocate(values.sizes(), x.scalar_type(), x);
-    const Upstream upstream{read_pointer(grad_), grad_.dim() ? grad_.stride(0) : 0, read_pointer(shares_),
-                            x.size(0)};
-    scale_rows(float_dtype("input", x), upstream, values.size(1), read_pointer(values), write_pointer(result),
-               write_pointer(scales));
-    return result;
+  // result[n] = scales[n] * values[n], and zero for an ignored example.
+  void scale_into(const Tensor& result, const Tensor& values) const {
+    const Upstream upstream{.grad = read_pointer(grad_),
+                            .stride = grad_.dim() ? grad_.stride(0) : 0,
+                            .grad_losses = read_pointer(grad_losses_),
+                            .examples = in.count()};
+    scale_rows(float_dtype("input", result), upstream, values.size(1), read_pointer(values),
+               write_pointer(result), write_pointer(scales));
   }
 
   // Without `needs_weight`, the weight's gradient has no columns.
   GradientTerms terms(bool needs_weight) const {
-    return {{read_pointer<int64_t>(rows), rows.size(0), rows.size(1)},
-            read_pointer(slopes),
-            read_pointer(scales),
-            read_pointer(x),
-            needs_weight ? x.size(1) : 0};
+    return {.rows = {read_pointer<int64_t>(rows), rows.size(0), rows.size(1)},
+            .weights = read_pointer(grad_logits),
+            .scales = read_pointer(scales),
+            .sources = read_pointer(in.x),
+            .features = needs_weight ? in.x.size(1) : 0};
   }
 
   // The result when the table is frozen.
   std::tuple<Tensor, Tensor, Tensor> input_alone(const Tensor& weight) const {
-    return {grad_input, allocate({weight.size(0), 0}, weight.scalar_type(), x),
-            allocate({0}, weight.scalar_type(), x)};
+    return {grad_input, allocate({weight.size(0), 0}, weight.scalar_type(), in.x),
+            allocate({0}, weight.scalar_type(), in.x)};
   }
 
-  Tensor x, rows, slopes, scales, grad_input;
+  const LossInput in;
+  Tensor rows, grad_logits, scales, grad_input;
 
  private:
-  const Tensor grad_, shares_;
+  Tensor checked_saved(const char* name, const Tensor& saved, at::IntArrayRef shape) const {
+    return checked_contiguous(name, saved, in.x.scalar_type(), shape, in.x);
+  }
+
+  Tensor grad_, grad_losses_;
 };
 
 }  // namespace torch_ops

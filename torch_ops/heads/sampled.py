@@ -16,7 +16,7 @@ from ..ops.sampled_loss import sampled_loss
 from ..ops.softmax import all_logits, exact_nll, quantile_classes
 from ..ops.table_pass import log_sum_of_others, scan_logits
 from ..sampling import Candidates, Sampler, UniformSampler
-from ..sampling.candidates import used_ids
+from ..sampling.candidates import renumbered
 from ..sampling.samplers import FormulaSampler
 from .head import Head
 
@@ -247,24 +247,14 @@ class SampledHead(Head):
 
         Ignored targets become -1.
         """
-        negatives, mask = candidates.negatives, candidates.mask
-        targets, used, _ = used_ids(
-            self._target_rows(target),
-            negatives if negatives.dim() == 1 else as_rows(negatives),
-            None if mask is None else as_rows(mask),
-            False,
-            self.ignore_index,
+        return renumbered(
+            target,
+            candidates,
             self.num_classes,
+            multi_target=self.multi_target,
+            ignore_index=self.ignore_index,
+            distinct=self.is_sharded or may_look(target),
         )
-        # With a -1 among them, there is a row even if the batch is empty.
-        ids = torch.cat([targets.flatten(), used.flatten(), targets.new_full((1,), -1)])
-        if self.is_sharded or may_look(ids):
-            ids, positions = ids.unique(return_inverse=True)  # Less work, where its size costs no wait.
-        else:
-            positions = torch.arange(ids.shape[0], device=ids.device)
-        new_target, new_negatives, _ = positions.split([target.numel(), negatives.numel(), 1])
-        new_target = torch.where(targets.view(target.shape) < 0, -1, new_target.view(target.shape))
-        return ids, new_target, candidates._replace(negatives=new_negatives.view(negatives.shape))
 
     def nll(self, input: Tensor, target: Tensor) -> Tensor:
         check_table(input, self.weight, self.bias)

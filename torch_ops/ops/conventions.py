@@ -1,5 +1,7 @@
 """What all losses share: the checks on their arguments, sample weights and the reduction."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,9 +20,9 @@ from .._core.checks import (
 from .._core.ids import masked
 from .rows import fake_table_gradient
 
-REDUCTIONS = ("none", "mean", "sum")  # Operators take the position.
-NONE, MEAN = 0, 1
+REDUCTIONS = ("none", "mean", "sum")
 IDS = (torch.int64,)
+_ANY_IDS = (torch.int64, torch.int32)
 
 
 def check_table(input: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool = False) -> None:
@@ -40,21 +42,101 @@ def check_table(input: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool
         raise ValueError(f"with sparse=True, {name} must be a leaf tensor, got the result of an operation")
 
 
-def check_target(input: Tensor, target: Tensor, multi_target: bool = False) -> None:
-    check_tensor("target", target, IDS, input)
+def checked_id_tensor(name: str, ids: Tensor, like: Tensor | None = None) -> Tensor:
+    """Ids may be int32, and come back as int64."""
+    check_tensor(name, ids, _ANY_IDS, like)
+    return ids if ids.dtype == torch.int64 else ids.long()
+
+
+def checked_target(input: Tensor, target: Tensor, multi_target: bool | None = False) -> Tensor:
+    """`multi_target` is None where there is no such option."""
+    target = checked_id_tensor("target", target, input)
+    shape, examples = tuple(target.shape), tuple(input.shape)[:-1]
+    if not multi_target and len(shape) == len(examples) and shape == examples:
+        return target
+    has_rows = len(shape) == len(examples) + 1 and shape[:-1] == examples
     if not multi_target:
-        check_shape("target", target, input.shape[:-1])
-    elif target.dim() != input.dim() or target.shape[:-1] != input.shape[:-1]:
-        expected = ", ".join([*map(str, input.shape[:-1]), "T"])
+        hint = ". For several targets per example, pass multi_target=True" if has_rows else ""
         raise ValueError(
-            f"with multi_target=True, target must have shape ({expected}), got {tuple(target.shape)}"
+            f"target must have shape {examples}, got {shape}{'' if multi_target is None else hint}"
         )
+    if not has_rows:
+        raise ValueError(
+            f"with multi_target=True, target must have shape {_with(examples, 'T')}, got {shape}"
+        )
+    return target
 
 
-def reduction_code(reduction: str, ignore_index: int) -> int:
+def check_rows(name: str, rows: Tensor, examples: Sequence[int], width: int | None = None) -> None:
+    """`rows` is (*, width), with leading dimensions that broadcast to `examples`."""
+    shape = tuple(rows.shape)
+    if shape and (width is None or shape[-1] == width):
+        leading = shape[:-1]
+        if not leading or (len(leading) == len(examples) and leading == examples):
+            return
+        missing = len(examples) - len(leading)
+        if missing >= 0 and _fits(leading, examples[missing:]):
+            if not missing or not _fits(leading, examples) or math.prod(leading) == 1:
+                return
+            # Such as a history (B, E) for examples (B, L) with B = L, which would go to the wrong examples.
+            raise ValueError(
+                f"{name} of shape {shape} could belong to the first or the last of the examples' dimensions "
+                f"{tuple(examples)}. Give it a dimension of size 1 for each of the others."
+            )
+    expected = _with(examples, "any" if width is None else width)
+    raise ValueError(f"{name} must have a shape that broadcasts to {expected}, got {shape}")
+
+
+def _fits(sizes: Sequence[int], examples: Sequence[int]) -> bool:
+    return all(size == 1 or size == wanted for size, wanted in zip(sizes, examples))
+
+
+def _with(examples: Sequence[int], last: object) -> str:
+    return f"({', '.join(map(str, (*examples, last)))})"
+
+
+def checked_id_rows(name: str, ids: Tensor, input: Tensor) -> Tensor:
+    """A row of ids for each example, or rows that broadcast to that, as int64."""
+    ids = checked_id_tensor(name, ids, input)
+    if ids.dim() != 1:
+        check_rows(name, ids, tuple(input.shape)[:-1])
+    return ids
+
+
+def sharing_groups(input: Tensor, ids: Tensor) -> int:
+    """How many equal runs of examples have one row of `ids` each, or 0 if the rows are not shared so."""
+    if ids.dim() == 1:
+        return 1
+    if ids.shape[-2] != 1:
+        return 0
+    examples, sizes = list(input.shape[:-1]), [1] * (input.dim() - ids.dim()) + list(ids.shape[:-1])
+    run = 1
+    while sizes and sizes[-1] == 1:
+        sizes.pop()
+        run *= examples.pop()
+    return math.prod(sizes) if run > 1 and sizes == examples else 0
+
+
+def check_reduction(reduction: str, ignore_index: int) -> None:
     check_integer("ignore_index", ignore_index)
     check_choice("reduction", reduction, REDUCTIONS)
-    return REDUCTIONS.index(reduction)
+
+
+def check_options(input: Tensor, sample_weight: Tensor | None, ignore_index: int, reduction: str) -> None:
+    check_reduction(reduction, ignore_index)
+    if sample_weight is not None:
+        check_tensor("sample_weight", sample_weight, FLOATS, input)
+        check_shape("sample_weight", sample_weight, input.shape[:-1])
+
+
+def check_target(input: Tensor, target: Tensor, multi_target: bool = False) -> None:
+    check_tensor("target", target, IDS, input)
+    checked_target(input, target, multi_target)
+
+
+def reduction_code(reduction: str, ignore_index: int) -> str:
+    check_reduction(reduction, ignore_index)
+    return reduction
 
 
 def flat_sample_weight(input: Tensor, sample_weight: Tensor | None) -> Tensor | None:
@@ -67,7 +149,9 @@ def flat_sample_weight(input: Tensor, sample_weight: Tensor | None) -> Tensor | 
 
 def as_rows(tensor: Tensor) -> Tensor:
     """(*, X) as (N, X)."""
-    return tensor if tensor.dim() == 2 else tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
+    if tensor.dim() == 2:
+        return tensor
+    return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
 
 
 def shaped_like_examples(loss: Tensor, input: Tensor) -> Tensor:
@@ -79,50 +163,71 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def reduce_losses(
-    losses: Tensor, counted: Tensor | None, sample_weight: Tensor | None, reduction: int
+    losses: Tensor, counted: Tensor | None, sample_weight: Tensor | None, reduction: str
 ) -> Tensor:
-    """`losses`, `counted` and `sample_weight` are (N,). No `counted` means that all are."""
+    """`losses`, `counted` and `sample_weight` have one shape. No `counted` means that all are."""
     if sample_weight is not None:
         losses = losses * masked(sample_weight.to(losses.dtype), counted)
     losses = masked(losses, counted)
-    if reduction == NONE:
+    if reduction == "none":
         return losses
-    if reduction != MEAN:
+    if reduction == "sum":
         return losses.sum()
-    return losses.sum() / (max(losses.shape[0], 1) if counted is None else counted.sum().clamp(min=1))
+    return losses.sum() / (max(losses.numel(), 1) if counted is None else counted.sum().clamp(min=1))
 
 
 def fake_forward(
-    input: Tensor, weight: Tensor, reduction: int, width: int, needs_direction: bool
+    input: Tensor, weight: Tensor, reduction: str, width: int, needs_grad_input: bool
 ) -> tuple[Tensor, ...]:
-    """The loss, and then the shares, direction, rows and slopes of `csrc/common/losses.h`."""
-    examples, features = input.shape
+    """The loss, and then the grad_losses, grad_input, rows and grad_logits of `csrc/common/losses.h`."""
+    examples = math.prod(input.shape[:-1])
     real = input.new_empty((), dtype=accumulator_dtype(weight.dtype))
     return (
-        real.new_empty((examples,) if reduction == NONE else ()),
+        real.new_empty(input.shape[:-1] if reduction == "none" else ()),
         real.new_empty(examples),
-        real.new_empty(examples, features if needs_direction else 0),
+        real.new_empty(examples, input.shape[-1] if needs_grad_input else 0),
         real.new_empty(examples, width, dtype=torch.int64),
         real.new_empty(examples, width),
     )
 
 
-def fake_backward(input: Tensor, weight: Tensor, direction: Tensor, needs_weight: bool, bias_dim: int) -> Any:
+# How a backward kernel's schema begins. `grad_input` and the last three are from the forward kernel.
+BACKWARD_ARGUMENTS = (
+    "Tensor grad, Tensor input, Tensor weight, Tensor grad_input, bool needs_weight, int bias_dim, bool sparse,"
+    " Tensor grad_losses, Tensor rows, Tensor grad_logits"
+)
+
+
+def fake_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    grad_input: Tensor,
+    needs_weight: bool,
+    bias_dim: int,
+    *saved: Any,
+) -> tuple[Tensor, ...]:
     features = weight.shape[1] if needs_weight else 0
-    return input.new_empty(direction.shape), *fake_table_gradient(
-        input, weight.shape[0], features, weight.dtype, bias_dim
-    )
+    table_gradients = fake_table_gradient(input, weight.shape[0], features, weight.dtype, bias_dim)
+    return input.new_empty(*input.shape[:-1], grad_input.shape[1]), *table_gradients
+
+
+def table_needs(needs: tuple[bool, ...], bias: Tensor | None) -> tuple[bool, int]:
+    """`needs_weight` and `bias_dim`, for a loss whose arguments begin with input, target, weight and bias."""
+    _, _, needs_weight, needs_bias, *_ = needs
+    return needs_weight, bias.dim() if needs_bias and bias is not None else 0
 
 
 def needed_gradients(
     needs: tuple[bool, ...], gradients: tuple[Tensor, Tensor, Tensor]
 ) -> tuple[Tensor | None, ...]:
-    """For a loss whose arguments begin with input, target, weight and bias."""
+    """A backward kernel's results as `Function.backward`'s, for such a loss."""
+    needs_input, _, needs_weight, needs_bias, *others = needs
     grad_input, grad_weight, grad_bias = gradients
-    first = (
-        grad_input if needs[0] else None,
+    return (
+        grad_input if needs_input else None,
         None,
-        grad_weight if needs[2] else None,
-        grad_bias if needs[3] else None,
+        grad_weight if needs_weight else None,
+        grad_bias if needs_bias else None,
+        *(None,) * len(others),
     )
-    return first + (None,) * (len(needs) - 4)

@@ -32,30 +32,32 @@ def hsigmoid_loss(
     `sigmoid(input . weight[node] + bias[node])` is the chance of bit 1 at a node.
 
     Args:
-        input: (*, D).
-        target: int64 (*), with classes in [0, V) or `ignore_index`.
-        weight: (V - 1, D), a row per inner node.
-        bias: (V - 1,) or (V - 1, 1).
+        input: `(*, D)`.
+        target: int64 or int32 `(*)`, with classes in `[0, V)` or `ignore_index`.
+        weight: `(V - 1, D)`, a row per inner node.
+        bias: `(V - 1,)`, `(V - 1, 1)` or None.
         tree: by default `Tree.complete(V)`.
-        sample_weight: (*), scales each example's loss.
+        sample_weight: `(*)`, scales each example's loss.
         ignore_index: such a target has loss 0 and no gradient.
         reduction: "none", "sum", or "mean" over the examples that are not ignored.
         sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
+
+    Returns:
+        A scalar, or `(*)` with `reduction="none"`. It is float32 for half inputs.
+
+    Example:
+        >>> input, weight = torch.randn(16).expand(4, 16), torch.randn(3, 16)
+        >>> losses = torch_ops.hsigmoid_loss(input, torch.arange(4), weight, reduction="none")
+        >>> round((-losses).exp().sum().item(), 4)
+        1.0
     """
     conventions.check_table(input, weight, bias, sparse)
-    conventions.check_target(input, target)
-    loss = _hsigmoid_loss(
-        as_rows(input),
-        target if target.dim() == 1 else target.flatten(),
-        weight,
-        bias,
-        None if tree is None else checked_parent_edges(tree, weight),
-        conventions.flat_sample_weight(input, sample_weight),
-        ignore_index,
-        conventions.reduction_code(reduction, ignore_index),
-        sparse,
+    target = conventions.checked_target(input, target, multi_target=None)
+    conventions.check_options(input, sample_weight, ignore_index, reduction)
+    parent_edges = None if tree is None else checked_parent_edges(tree, weight)
+    return _hsigmoid_loss(
+        input, target, weight, bias, parent_edges, sample_weight, ignore_index, reduction, sparse
     )
-    return conventions.shaped_like_examples(loss, input)
 
 
 def checked_parent_edges(tree: Tree, weight: Tensor) -> Tensor:
@@ -76,22 +78,21 @@ def edge_losses(logits: Tensor, edges: Tensor) -> Tensor:
     return torch.where(edges >= 0, softplus(logits * (1 - 2 * (edges & 1))), 0)
 
 
-def _aten_hsigmoid_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    parent_edges: Tensor | None,
-    sample_weight: Tensor | None,
-    ignore_index: int,
-    reduction: int,
-    sparse: bool,
-) -> Tensor:
+_ARGUMENTS = (
+    "Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor? parent_edges, Tensor? sample_weight,"
+    " int ignore_index, str reduction"
+)
+
+
+def _aten_hsigmoid_loss(*args: Any) -> Tensor:
+    input, target, weight, bias, parent_edges, sample_weight, ignore_index, reduction, sparse = args
     classes = weight.shape[0] + 1
     target = checked_ids(target, classes, ignore_index, "target")
-    edges = complete_edges(target, classes) if parent_edges is None else path_edges(target, parent_edges)
-    logits = aten_row_logits(input, edges >> 1, weight, bias, True, sparse)
-    return reduce_losses(edge_losses(logits, edges).sum(1), where_present(target), sample_weight, reduction)
+    leaves = target.flatten()
+    edges = complete_edges(leaves, classes) if parent_edges is None else path_edges(leaves, parent_edges)
+    logits = aten_row_logits(as_rows(input), edges >> 1, weight, bias, may_be_absent=True, sparse=sparse)
+    losses = edge_losses(logits, edges).sum(1).view(target.shape)
+    return reduce_losses(losses, where_present(target), sample_weight, reduction)
 
 
 def _recorded_steps(weight: Tensor, parent_edges: Tensor | None) -> int:
@@ -100,50 +101,60 @@ def _recorded_steps(weight: Tensor, parent_edges: Tensor | None) -> int:
     return nodes.bit_length() if parent_edges is None else min(2 * nodes.bit_length() + 4, nodes)
 
 
+def _fake_forward(input: Tensor, target: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    *_, reduction, width, needs_grad_input = others
+    return conventions.fake_forward(input, weight, reduction, width, needs_grad_input)
+
+
 _forward = Kernel(
-    "_hsigmoid_forward(Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor? parent_edges,"
-    " Tensor? sample_weight, int ignore_index, int reduction, int width, bool needs_direction)"
+    f"_hsigmoid_loss_forward({_ARGUMENTS}, int width, bool needs_grad_input)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    fake=lambda input, target, weight, *args: conventions.fake_forward(input, weight, *args[-3:]),
+    _fake_forward,
 ).op
 
 _backward = Kernel(
-    "_hsigmoid_backward(Tensor grad, Tensor input, Tensor target, Tensor weight, Tensor? bias,"
-    " Tensor? parent_edges, Tensor shares, Tensor direction, Tensor rows, Tensor slopes, int ignore_index,"
-    " bool needs_weight, int bias_dim, bool sparse) -> (Tensor, Tensor, Tensor)",
-    fake=lambda grad, input, target, weight, bias, edges, shares, direction, *args: conventions.fake_backward(
-        input, weight, direction, *args[-3:-1]
-    ),
+    f"_hsigmoid_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor target, Tensor? bias,"
+    " Tensor? parent_edges, int ignore_index) -> (Tensor, Tensor, Tensor)",
+    conventions.fake_backward,
 ).op
 
 
 class _HsigmoidLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.options = args[6:]
-        loss, *saved = _forward(*args[:-1], _recorded_steps(args[2], args[4]), ctx.needs_input_grad[0])
-        ctx.save_for_backward(*args[:6], *saved)
+        input, target, weight, bias, parent_edges, sample_weight, ignore_index, reduction, sparse = args
+        tensors = input, target, weight, bias, parent_edges, sample_weight
+        width, needs_grad_input = _recorded_steps(weight, parent_edges), ctx.needs_input_grad[0]
+        loss, *saved = _forward(*tensors, ignore_index, reduction, width, needs_grad_input)
+        ctx.save_for_backward(*tensors, *saved)
+        ctx.options = ignore_index, reduction, sparse
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needs, (ignore_index, reduction, sparse) = ctx.saved_tensors, ctx.needs_input_grad, ctx.options
+        *tensors, grad_losses, grad_input, rows, grad_logits = ctx.saved_tensors
+        input, target, weight, bias, parent_edges, _ = tensors
+        ignore_index, reduction, sparse = ctx.options
+        needs = ctx.needs_input_grad
         if needs_aten_backward():
-            return backward_through(
-                _hsigmoid_loss.aten, (*saved[:6], ignore_index, reduction, False), needs, [grad]
-            )
-        bias_dim = saved[3].dim() if needs[3] else 0
-        return needed_gradients(
-            needs, _backward(grad, *saved[:5], *saved[6:], ignore_index, needs[2], bias_dim, sparse)
-        )
+            dense_options = ignore_index, reduction, False
+            return backward_through(_hsigmoid_loss.aten, (*tensors, *dense_options), needs, [grad])
+        needs_weight, bias_dim = conventions.table_needs(needs, bias)
+        saved = grad_losses, rows, grad_logits, target, bias, parent_edges, ignore_index
+        gradients = _backward(grad, input, weight, grad_input, needs_weight, bias_dim, sparse, *saved)
+        return needed_gradients(needs, gradients)
+
+
+def _infer(*args: Any) -> Tensor:
+    *arguments, _sparse = args
+    return _forward(*arguments, width=0, needs_grad_input=False)[0]
 
 
 _hsigmoid_loss: Operator = Operator(
-    "hsigmoid_loss(Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor? parent_edges,"
-    " Tensor? sample_weight, int ignore_index, int reduction, bool sparse) -> Tensor",
+    f"hsigmoid_loss({_ARGUMENTS}, bool sparse) -> Tensor",
     _HsigmoidLoss,
     aten=_aten_hsigmoid_loss,
-    infer=lambda *args: _forward(*args[:-1], 0, False)[0],
+    infer=_infer,
     traceable=False,  # The paths' length depends on the tree's buffer.
     constants=("sample_weight",),
 )

@@ -1,20 +1,22 @@
-"""NCE, negative sampling and sampled softmax, which score the targets against K drawn classes."""
+"""The losses that score an example's targets against K drawn classes. `objectives.py` has their formulas."""
 
-from typing import Any
+import math
+import numbers
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._build.backends import uses_kernels
 from .._core.checks import FLOATS, accumulator_dtype, check_shape, check_tensor
-from .._core.ids import checked_ids, masked, may_look, where_present
-from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward, without_autocast
-from ..sampling.candidates import Candidates, used_ids
+from .._core.ids import masked
+from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
+from ..sampling.candidates import Candidates, UsedIds, used_ids
 from . import conventions
-from .conventions import IDS, as_rows, needed_gradients, reduce_losses, softplus
-from .rows import aten_row_logits, lookup_rows, row_logits
-
-NCE, SOFTMAX, NEGATIVE_SAMPLING = range(3)  # as in csrc/ops/sampled_loss.cpp
+from .conventions import as_rows, check_rows, checked_id_rows, sharing_groups
+from .kept_negatives import kept_negatives
+from .objectives import OBJECTIVES, CandidateLogits
+from .rows import aten_row_logits, lookup_rows
+from .sampled_logits import shared_logits, shared_operands
 
 
 def nce_loss(
@@ -26,6 +28,7 @@ def nce_loss(
     *,
     multi_target: bool = False,
     remove_accidental_hits: bool = False,
+    exclude: Tensor | None = None,
     sample_weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -33,22 +36,53 @@ def nce_loss(
 ) -> Tensor:
     """Noise-contrastive estimation: `sum_targets softplus(-l) + sum_negatives softplus(l)`.
 
-    `l = input . weight[class] + bias[class] - log_count` is the corrected logit.
+    `l = input . weight[class] + bias[class] - log_count` is the corrected logit. The logits learn the
+    log-probabilities themselves, with no normaliser.
 
     Args:
-        input: (*, D).
-        target: int64 (*), or (*, T) padded with `ignore_index` if `multi_target`.
-        weight: (V, D).
-        bias: (V,), (V, 1) or None.
+        input: `(*, D)`.
+        target: int64 or int32 `(*)`, or `(*, T)` padded with `ignore_index` if `multi_target`.
+        weight: `(V, D)`.
+        bias: `(V,)`, `(V, 1)` or None.
         candidates: the negatives and their log counts, as from `sampler.candidates(target, K)`.
-        remove_accidental_hits: drops negatives that equal one of the example's targets. It biases the model.
-        sample_weight: (*), scales each example's loss.
+        multi_target: whether an example has a row of targets.
+        remove_accidental_hits: drops the negatives that equal one of the example's targets. It biases the model.
+        exclude: `(E,)` or `(*, E)` classes, padded with -1, that are no negatives for the example. Its own
+            targets are never excluded. The leading dimensions broadcast to the examples'.
+        sample_weight: `(*)`, scales each example's loss.
         ignore_index: an example with no other target has loss 0 and no gradient.
         reduction: "none", "sum", or "mean" over the examples that are not ignored.
         sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
+
+    Returns:
+        A scalar, or `(*)` with `reduction="none"`. It is float32 for half inputs.
+
+    Example:
+        >>> input, weight = torch.randn(32, 16), torch.randn(10_000, 16, requires_grad=True)
+        >>> target = torch.randint(10_000, (32,))
+        >>> candidates = torch_ops.LogUniformSampler(10_000).candidates(target, 20, shared=False)
+        >>> torch_ops.nce_loss(input, target, weight, None, candidates, sparse=True).backward()
+        >>> weight.grad.is_sparse
+        True
     """
-    options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(NCE, input, target, weight, bias, candidates, *options)
+    target, candidates, exclude = _checked(
+        input, target, weight, bias, candidates, multi_target, exclude, sparse
+    )
+    conventions.check_options(input, sample_weight, ignore_index, reduction)
+    return checked_sampled_loss(
+        "nce",
+        input,
+        target,
+        weight,
+        bias,
+        candidates,
+        exclude=exclude,
+        remove_accidental_hits=remove_accidental_hits,
+        sample_weight=sample_weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        sparse=sparse,
+    )
 
 
 def negative_sampling_loss(
@@ -60,14 +94,59 @@ def negative_sampling_loss(
     *,
     multi_target: bool = False,
     remove_accidental_hits: bool = False,
+    exclude: Tensor | None = None,
     sample_weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     sparse: bool = False,
 ) -> Tensor:
-    """Word2vec's loss: `nce_loss` on the logits as they are. The candidates' log counts are not used."""
-    options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(NEGATIVE_SAMPLING, input, target, weight, bias, candidates, *options)
+    """Word2vec's loss: `sum_targets softplus(-z) + sum_negatives softplus(z)` on the logits `z` as they are.
+
+    The logits learn `log p - log q`, up to a constant, where `q` is the negatives' distribution.
+
+    Args:
+        input: `(*, D)`.
+        target: int64 or int32 `(*)`, or `(*, T)` padded with `ignore_index` if `multi_target`.
+        weight: `(V, D)`.
+        bias: `(V,)`, `(V, 1)` or None.
+        candidates: the negatives. Their log counts are not used.
+        multi_target: whether an example has a row of targets.
+        remove_accidental_hits: drops the negatives that equal one of the example's targets. It biases the model.
+        exclude: `(E,)` or `(*, E)` classes, padded with -1, that are no negatives for the example. Its own
+            targets are never excluded. The leading dimensions broadcast to the examples'.
+        sample_weight: `(*)`, scales each example's loss.
+        ignore_index: an example with no other target has loss 0 and no gradient.
+        reduction: "none", "sum", or "mean" over the examples that are not ignored.
+        sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
+
+    Returns:
+        A scalar, or `(*)` with `reduction="none"`. It is float32 for half inputs.
+
+    Example:
+        >>> input, weight = torch.randn(32, 16), torch.randn(10_000, 16, requires_grad=True)
+        >>> target = torch.randint(10_000, (32,))
+        >>> candidates = torch_ops.Candidates(torch.randint(10_000, (32, 5)))
+        >>> torch_ops.negative_sampling_loss(input, target, weight, None, candidates, reduction="none").shape
+        torch.Size([32])
+    """
+    target, candidates, exclude = _checked(
+        input, target, weight, bias, candidates, multi_target, exclude, sparse
+    )
+    conventions.check_options(input, sample_weight, ignore_index, reduction)
+    return checked_sampled_loss(
+        "negative_sampling",
+        input,
+        target,
+        weight,
+        bias,
+        candidates,
+        exclude=exclude,
+        remove_accidental_hits=remove_accidental_hits,
+        sample_weight=sample_weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        sparse=sparse,
+    )
 
 
 def sampled_softmax_loss(
@@ -79,111 +158,202 @@ def sampled_softmax_loss(
     *,
     multi_target: bool = False,
     remove_accidental_hits: bool = False,
+    exclude: Tensor | None = None,
     sample_weight: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     sparse: bool = False,
 ) -> Tensor:
-    """`logsumexp(l over targets and negatives) - mean_targets l`. See `nce_loss` for `l` and the arguments."""
-    options = multi_target, remove_accidental_hits, sample_weight, ignore_index, reduction, sparse
-    return sampled_loss(SOFTMAX, input, target, weight, bias, candidates, *options)
+    """Sampled softmax: `mean_targets (logsumexp(l over that target and the negatives) - l_target)`.
 
+    `l = input . weight[class] + bias[class] - log_count` is the corrected logit. The softmax of the logits over
+    all classes that are not excluded learns the targets' distribution.
 
-def sampled_logits(
-    input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None = None, *, sparse: bool = False
-) -> Tensor:
-    """`input . weight[ids] + bias[ids]` for losses of one's own: ids (K,) or (*, K) give (*, K).
+    Args:
+        input: `(*, D)`.
+        target: int64 or int32 `(*)`, or `(*, T)` padded with `ignore_index` if `multi_target`.
+        weight: `(V, D)`.
+        bias: `(V,)`, `(V, 1)` or None.
+        candidates: the negatives and their log counts, as from `sampler.candidates(target, K)`.
+        multi_target: whether an example has a row of targets.
+        remove_accidental_hits: drops the negatives that equal one of the example's targets. It biases the model.
+        exclude: `(E,)` or `(*, E)` classes, padded with -1, that are no negatives for the example. Its own
+            targets are never excluded. The leading dimensions broadcast to the examples'.
+        sample_weight: `(*)`, scales each example's loss.
+        ignore_index: an example with no other target has loss 0 and no gradient.
+        reduction: "none", "sum", or "mean" over the examples that are not ignored.
+        sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
 
-    Half inputs give float32 logits.
+    Returns:
+        A scalar, or `(*)` with `reduction="none"`. It is float32 for half inputs.
+
+    Example:
+        >>> input, weight = torch.randn(32, 16), torch.randn(10_000, 16, requires_grad=True)
+        >>> target = torch.randint(10_000, (32,))
+        >>> candidates = torch_ops.UniformSampler(10_000).candidates(target, 256)
+        >>> seen = torch.randint(10_000, (32, 50))
+        >>> torch_ops.sampled_softmax_loss(input, target, weight, None, candidates, exclude=seen).backward()
     """
-    conventions.check_table(input, weight, bias, sparse)
-    _check_ids("ids", ids, input)
-    if ids.dim() == 1 and may_look(ids) and input.numel() * ids.shape[0] < 2**20 and uses_kernels(ids):
-        rows = as_rows(input)  # Too little work for a matrix product to pay for gathering its operand.
-        logits = row_logits(rows, ids.expand(rows.shape[0], -1), weight, bias, False, sparse)
-    elif ids.dim() == 1:
-        logits = _shared_logits(
-            as_rows(input), checked_ids(ids, weight.shape[0], None, "ids"), weight, bias, sparse
-        )
-    else:
-        logits = row_logits(as_rows(input), as_rows(ids), weight, bias, False, sparse)
-    return logits if input.dim() == 2 else logits.reshape(*input.shape[:-1], ids.shape[-1])
-
-
-@without_autocast
-def _shared_logits(input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool) -> Tensor:
-    rows = lookup_rows(weight, ids, sparse)
-    return torch.nn.functional.linear(
-        input.to(rows.dtype), rows, None if bias is None else lookup_rows(bias, ids, sparse).flatten()
+    target, candidates, exclude = _checked(
+        input, target, weight, bias, candidates, multi_target, exclude, sparse
+    )
+    conventions.check_options(input, sample_weight, ignore_index, reduction)
+    return checked_sampled_loss(
+        "softmax",
+        input,
+        target,
+        weight,
+        bias,
+        candidates,
+        exclude=exclude,
+        remove_accidental_hits=remove_accidental_hits,
+        sample_weight=sample_weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        sparse=sparse,
     )
 
 
-def _check_ids(name: str, ids: Tensor, input: Tensor) -> None:
-    check_tensor(name, ids, IDS, input)
-    if ids.dim() != 1 and (ids.dim() != input.dim() or ids.shape[:-1] != input.shape[:-1]):
-        expected = ", ".join([*map(str, input.shape[:-1]), "K"])
-        raise ValueError(f"{name} must have shape (K,) or ({expected}), got {tuple(ids.shape)}")
+def sampled_sigmoid_loss(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    candidates: Candidates,
+    *,
+    multi_target: bool = False,
+    calibration: float = 1.0,
+    exclude: Tensor | None = None,
+    sample_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    sparse: bool = False,
+) -> Tensor:
+    """Binary cross-entropy over all V classes, estimated from the negatives.
+
+    With logits `z`, an example's loss is `sum_targets softplus(-z)` plus
+    `sum_negatives softplus(z) / (1 - calibration + calibration * exp(log_count))`. Negatives that equal one of
+    its targets are dropped.
+
+    Args:
+        input: `(*, D)`.
+        target: int64 or int32 `(*)`, or `(*, T)` padded with `ignore_index` if `multi_target`.
+        weight: `(V, D)`.
+        bias: `(V,)`, `(V, 1)` or None.
+        candidates: the negatives and their log counts, as from `sampler.candidates(target, K)`.
+        multi_target: whether an example has a row of targets.
+        calibration: in `[0, 1]`. At 1 the estimate is unbiased, so `sigmoid(z)` learns each label's own
+            probability. At 0 the negatives are not weighted. At 0.75 with a uniform sampler it is gSASRec's gBCE.
+        exclude: `(E,)` or `(*, E)` classes, padded with -1, that are no negatives for the example. Its own
+            targets are never excluded. The leading dimensions broadcast to the examples'.
+        sample_weight: `(*)`, scales each example's loss.
+        ignore_index: such a target has loss 0 and no gradient. With `multi_target`, a row of padding alone is an
+            example without labels, and counts.
+        reduction: "none", "sum", or "mean" over the examples that are not ignored.
+        sparse: gives `weight` and `bias`, which must be leaves, sparse gradients.
+
+    Returns:
+        A scalar, or `(*)` with `reduction="none"`. It is float32 for half inputs.
+
+    Example:
+        >>> input, weight = torch.randn(32, 16), torch.randn(10_000, 16, requires_grad=True)
+        >>> labels = torch.randint(10_000, (32, 3))
+        >>> candidates = torch_ops.UniformSampler(10_000).candidates(labels, 256, multi_target=True)
+        >>> torch_ops.sampled_sigmoid_loss(input, labels, weight, None, candidates, multi_target=True).backward()
+    """
+    check_calibration(calibration)
+    target, candidates, exclude = _checked(
+        input, target, weight, bias, candidates, multi_target, exclude, sparse
+    )
+    conventions.check_options(input, sample_weight, ignore_index, reduction)
+    return checked_sampled_loss(
+        "sigmoid",
+        input,
+        target,
+        weight,
+        bias,
+        candidates,
+        exclude=exclude,
+        calibration=calibration,
+        sample_weight=sample_weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        sparse=sparse,
+    )
 
 
-def _check(
+def check_calibration(calibration: float) -> None:
+    if type(calibration) is not float and not isinstance(calibration, numbers.Real):
+        raise TypeError(f"calibration must be a number, got {type(calibration).__name__}")
+    if not 0 <= calibration <= 1:
+        raise ValueError(f"calibration must be in [0, 1], got {calibration}")
+
+
+def _checked(
     input: Tensor,
     target: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     candidates: Candidates,
     multi_target: bool,
+    exclude: Tensor | None,
     sparse: bool,
-) -> None:
+) -> tuple[Tensor, Candidates, Tensor | None]:
+    """`target`, `candidates` and `exclude`, with int64 ids."""
     conventions.check_table(input, weight, bias, sparse)
-    conventions.check_target(input, target, multi_target)
+    target = conventions.checked_target(input, target, multi_target)
     if not isinstance(candidates, Candidates):
         raise TypeError(f"candidates must be a Candidates, got {type(candidates).__name__}")
     if not weight.shape[0]:
         raise ValueError(f"weight must have a row per class, got shape {tuple(weight.shape)}")
-    negatives, negative_log_count, target_log_count, mask = candidates
-    _check_ids("negatives", negatives, input)
+    given_negatives, negative_log_count, target_log_count, mask = candidates
+    negatives = checked_id_rows("negatives", given_negatives, input)
     if negative_log_count is not None:
         check_tensor("negative_log_count", negative_log_count, FLOATS, input)
-        check_shape("negative_log_count", negative_log_count, negatives.shape)
+        if negative_log_count.dim() != negatives.dim() or negative_log_count.shape != negatives.shape:
+            check_rows("negative_log_count", negative_log_count, input.shape[:-1], negatives.shape[-1])
     if target_log_count is not None:
         check_tensor("target_log_count", target_log_count, FLOATS, input)
         check_shape("target_log_count", target_log_count, target.shape)
     if mask is not None:
         check_tensor("mask", mask, (torch.bool,), input)
-        check_shape("mask", mask, (*input.shape[:-1], negatives.shape[-1]))
+        check_rows("mask", mask, input.shape[:-1], negatives.shape[-1])
+    if negatives is not given_negatives:
+        candidates = candidates._replace(negatives=negatives)
+    return target, candidates, None if exclude is None else checked_id_rows("exclude", exclude, input)
 
 
-def sampled_loss(
-    objective: int,
+def checked_sampled_loss(
+    objective: str,
     input: Tensor,
     target: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     candidates: Candidates,
-    multi_target: bool,
-    removes_hits: bool,
-    sample_weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    sparse: bool,
-    is_checked: bool = False,
+    *,
+    exclude: Tensor | None = None,
+    remove_accidental_hits: bool = False,
+    calibration: float = 1.0,
+    sample_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    sparse: bool = False,
 ) -> Tensor:
-    """Checks and flattens the arguments for the operator. With `is_checked`, the input may be wider than the table."""
-    if not is_checked:
-        _check(input, target, weight, bias, candidates, multi_target, sparse)
+    """One of `OBJECTIVES` on arguments that have been checked. The input may be wider than the table."""
     negatives, negative_log_count, target_log_count, mask = candidates
-    if input.dim() != 2:
-        if negatives.dim() > 1:
-            negatives = as_rows(negatives)
-            negative_log_count = None if negative_log_count is None else as_rows(negative_log_count)
-        mask = None if mask is None else as_rows(mask)
-        flatten = as_rows if multi_target else torch.flatten
-        target, target_log_count = (
-            flatten(target),
-            None if target_log_count is None else flatten(target_log_count),
+    multi_target, scores_labels = target.dim() == input.dim(), OBJECTIVES[objective].scores_labels
+    removes_hits = bool(remove_accidental_hits) or scores_labels
+    if removes_hits or exclude is not None:
+        classes = weight.shape[0]
+        mask = kept_negatives(
+            target, negatives, mask, exclude, classes, ignore_index, multi_target, removes_hits
         )
-    loss = _sampled_loss(
-        as_rows(input),
+    counts_unlabelled = scores_labels and multi_target
+    operands = shared_operands(input, weight, negatives.shape[-1])
+    if scores_labels and operands == torch.float16:
+        operands = torch.float32  # A rare negative's weight can be beyond float16's range.
+    tensors = (
+        input,
         target,
         weight,
         bias,
@@ -191,154 +361,171 @@ def sampled_loss(
         negative_log_count,
         target_log_count,
         mask,
-        conventions.flat_sample_weight(input, sample_weight),
-        ignore_index,
-        conventions.reduction_code(reduction, ignore_index),
-        objective,
-        removes_hits,
-        sparse,
+        sample_weight,
     )
-    return conventions.shaped_like_examples(loss, input)
+    return _sampled_loss(
+        *tensors, ignore_index, reduction, objective, float(calibration), counts_unlabelled, operands, sparse
+    )
 
 
-def _corrected(logits: Tensor, log_count: Tensor | None) -> Tensor:
-    if log_count is None:
-        return logits
-    return logits - log_count.masked_fill(log_count == -torch.inf, 0).to(logits.dtype)
+NCE, SOFTMAX, NEGATIVE_SAMPLING = "nce", "softmax", "negative_sampling"
 
 
-def _candidate_logits(
-    input: Tensor,
-    target: Tensor,
-    negatives: Tensor,
-    negative_log_count: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    sparse: bool,
-) -> tuple[Tensor, Tensor]:
-    """The targets' logits (N, T), and the negatives' corrected ones (N, K).
+def sampled_loss(*args: Any, is_checked: bool = False) -> Tensor:
+    """The heads' former way in, until they call `checked_sampled_loss`."""
+    objective, input, target, weight, bias, candidates, multi_target, _, scale, ignored, reduction, sparse = (
+        args
+    )
+    if not is_checked:
+        _checked(input, target, weight, bias, candidates, multi_target, None, sparse)
+    conventions.check_options(input, scale, ignored, reduction)
+    options: Any = dict(sample_weight=scale, ignore_index=ignored, reduction=reduction, sparse=sparse)
+    return checked_sampled_loss(objective, input, target, weight, bias, candidates, **options)
+
+
+class _Call(NamedTuple):
+    """The operator's arguments."""
+
+    input: Tensor  # (*, D)
+    target: Tensor  # (*) or (*, T)
+    weight: Tensor
+    bias: Tensor | None
+    negatives: Tensor
+    negative_log_count: Tensor | None
+    target_log_count: Tensor | None
+    mask: Tensor | None
+    sample_weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    objective: str
+    calibration: float
+    counts_unlabelled: bool
+    operands: torch.dtype  # of the products with shared negatives
+    sparse: bool
+
+
+_TENSOR_COUNT = _Call._fields.index("ignore_index")
+_ARGUMENTS = (
+    "Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor negatives, Tensor? negative_log_count,"
+    " Tensor? target_log_count, Tensor? mask, Tensor? sample_weight, int ignore_index, str reduction,"
+    " str objective, float calibration, bool counts_unlabelled, ScalarType operands"
+)
+
+
+def _aten_logits(call: _Call, used: UsedIds, log_count: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The targets' logits (*, T), and the negatives' (*, K) less `log_count`.
 
     Each table is looked up once, since adding sparse gradients would repeat rows.
     """
-    if negatives.dim() == 2:
-        logits = aten_row_logits(input, torch.cat([target, negatives], 1), weight, bias, True, sparse)
-        true, noise = logits.split([target.shape[1], negatives.shape[1]], 1)
-        return true, _corrected(noise, negative_log_count)
-    ids, sizes = torch.cat([target.flatten(), negatives]), [target.numel(), negatives.shape[0]]
-    target_rows, negative_rows = lookup_rows.aten(weight, ids, sparse).split(sizes)
-    input = input.to(accumulator_dtype(weight.dtype))
-    if (is_target := where_present(target)) is not None:
-        input = masked(input, is_target.any(1, keepdim=True))
-    biases = input.new_zeros(ids.shape) if bias is None else lookup_rows.aten(bias, ids, sparse).flatten()
-    target_bias, negative_bias = biases.split(sizes)
-    true = (target_rows.view(*target.shape, weight.shape[1]) * input[:, None]).sum(2) + target_bias.view(
-        target.shape
-    )
-    return true, torch.addmm(_corrected(negative_bias, negative_log_count), input, negative_rows.T)
-
-
-def _log_sum_exp(logits: Tensor) -> Tensor:
-    """Over dimension 1. Unlike `logsumexp`, it keeps the powers, which spares the backward pass two sweeps."""
-    if not logits.shape[1]:
-        return logits.logsumexp(1)
-    peak = logits.detach().amax(1, keepdim=True).nan_to_num()
-    return (logits - peak).exp_().sum(1).log() + peak[:, 0]
-
-
-def _aten_sampled_loss(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    negatives: Tensor,
-    negative_log_count: Tensor | None,
-    target_log_count: Tensor | None,
-    mask: Tensor | None,
-    sample_weight: Tensor | None,
-    ignore_index: int,
-    reduction: int,
-    objective: int,
-    removes_hits: bool,
-    sparse: bool,
-) -> Tensor:
-    if objective == NEGATIVE_SAMPLING:
-        negative_log_count = target_log_count = None
-    if target.dim() == 1:
-        target, target_log_count = (
-            target[:, None],
-            None if target_log_count is None else target_log_count[:, None],
+    input, weight, bias, targets, negatives = call.input, call.weight, call.bias, used.targets, used.negatives
+    shape, groups = (*input.shape[:-1], negatives.shape[-1]), sharing_groups(input, negatives)
+    if not groups:
+        negatives = negatives.expand(shape)
+        if used.is_kept is not None and negatives.shape != used.negatives.shape:
+            negatives = torch.where(used.is_kept, negatives, -1)
+        ids = torch.cat([targets, negatives], -1)
+        logits = aten_row_logits(
+            as_rows(input), as_rows(ids), weight, bias, may_be_absent=True, sparse=call.sparse
         )
-    target, negatives, kept = used_ids(target, negatives, mask, removes_hits, ignore_index, weight.shape[0])
-    is_target = where_present(target) if target.shape[1] == 1 else target >= 0
-    true, noise = _candidate_logits(input, target, negatives, negative_log_count, weight, bias, sparse)
-    # Absent entries get a finite stand-in for -inf, which adds nothing and has no NaN derivative.
-    lowest = torch.finfo(true.dtype).min / 4
-    true, noise = masked(_corrected(true, target_log_count), is_target, lowest), masked(noise, kept, lowest)
-    if objective != SOFTMAX:
-        losses = masked(softplus(-true), is_target).sum(1) + softplus(noise).sum(1)
-    elif is_target is None or true.shape[1] == 1:
-        losses = softplus(_log_sum_exp(noise) - true[:, 0])  # This form keeps a tiny loss accurate.
-    else:
-        true_sum = true.logsumexp(1)
-        spread = torch.where(is_target, true_sum[:, None] - true, 0).sum(1) / is_target.sum(1).clamp(min=1)
-        losses = softplus(_log_sum_exp(noise) - true_sum) + spread
-    return reduce_losses(losses, None if is_target is None else is_target.any(1), sample_weight, reduction)
+        true, noise = logits.view(ids.shape).split([targets.shape[-1], shape[-1]], -1)
+        return true, _less(noise, log_count)
+    ids, sizes = torch.cat([targets.flatten(), negatives.flatten()]), [targets.numel(), negatives.numel()]
+    target_rows, negative_rows = lookup_rows.aten(weight, ids, call.sparse).split(sizes)
+    input = masked(input.to(accumulator_dtype(weight.dtype)), used.is_counted)
+    biases = (
+        input.new_zeros(ids.shape) if bias is None else lookup_rows.aten(bias, ids, call.sparse).flatten()
+    )
+    target_bias, negative_bias = biases.split(sizes)
+    true = (target_rows.view(*targets.shape, weight.shape[1]) * input[..., None, :]).sum(-1)
+    if log_count is not None and log_count.dim() == negatives.dim() and log_count.shape == negatives.shape:
+        negative_bias, log_count = negative_bias - log_count.flatten(), None  # Spares a pass over the logits.
+    noise = shared_logits(input, negative_rows, negative_bias, groups, call.operands).view(shape)
+    return true + target_bias.view(targets.shape), _less(noise, log_count)
 
 
-def _fake_forward(
-    input: Tensor, target: Tensor, weight: Tensor, bias: Any, negatives: Tensor, *args: Any
-) -> Any:
-    *_, reduction, _, _, needs_direction = args
-    shared = negatives.shape[0] if negatives.dim() == 1 else 0
-    width = (target.shape[1] if target.dim() == 2 else 1) + negatives.shape[-1] - shared
-    outputs = conventions.fake_forward(input, weight, reduction, width, needs_direction)
-    return *outputs, negatives.new_empty(shared), outputs[0].new_empty(input.shape[0], shared)
+def _less(logits: Tensor, log_count: Tensor | None) -> Tensor:
+    return logits if log_count is None else logits - log_count
 
 
-# `target` is (N,) or (N, T).
-_ARGUMENTS = (
-    "Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor negatives, Tensor? negative_log_count,"
-    " Tensor? target_log_count, Tensor? mask, Tensor? sample_weight, int ignore_index, int reduction,"
-    " int objective, bool removes_hits"
-)
+def _aten_sampled_loss(*args: Any) -> Tensor:
+    call = _Call(*args)
+    objective, dtype = OBJECTIVES[call.objective], accumulator_dtype(call.weight.dtype)
+    negative_count, target_count = (
+        None if count is None else count.masked_fill(count == -torch.inf, 0).to(dtype)
+        for count in (call.negative_log_count, call.target_log_count)
+    )
+    targets = call.target if call.target.dim() == call.input.dim() else call.target[..., None]
+    classes = call.weight.shape[0]
+    used = used_ids(targets, call.negatives, call.mask, classes, call.ignore_index, call.counts_unlabelled)
+    true, noise = _aten_logits(call, used, negative_count if objective.subtracts_log_counts else None)
+    if objective.subtracts_log_counts and target_count is not None:
+        true = true - target_count.reshape(targets.shape)
+    is_target = None if used.is_counted is None else used.targets >= 0
+    noise = masked(noise, used.is_kept, -torch.inf)
+    losses = objective.losses(
+        CandidateLogits(masked(true, is_target), is_target, noise, negative_count), call.calibration
+    )
+    is_counted = None if used.is_counted is None else used.is_counted[..., 0]
+    return conventions.reduce_losses(losses, is_counted, call.sample_weight, call.reduction)
+
+
+def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
+    *arguments, groups, needs_grad_input = args
+    call = _Call(*arguments, sparse=False)  # type: ignore[misc]
+    input, count = call.input, call.negatives.shape[-1]
+    targets, shared = call.target.shape[-1] if call.target.dim() == input.dim() else 1, count if groups else 0
+    outputs = conventions.fake_forward(
+        input, call.weight, call.reduction, targets + count - shared, needs_grad_input
+    )
+    shared_grad_logits = outputs[0].new_empty(math.prod(input.shape[:-1]), shared)
+    return *outputs, call.negatives.new_empty(groups, count), shared_grad_logits
+
 
 _forward = Kernel(
-    f"_sampled_forward({_ARGUMENTS}, bool needs_direction) -> ({', '.join(['Tensor'] * 7)})", _fake_forward
+    f"_sampled_loss_forward({_ARGUMENTS}, SymInt groups, bool needs_grad_input) -> ({', '.join(['Tensor'] * 7)})",
+    _fake_forward,
 ).op
 
 _backward = Kernel(
-    "_sampled_backward(Tensor grad, Tensor input, Tensor weight, Tensor shares, Tensor direction, Tensor rows,"
-    " Tensor slopes, Tensor shared_ids, Tensor shared_slopes, bool needs_weight, int bias_dim, bool sparse)"
-    " -> (Tensor, Tensor, Tensor)",
-    fake=lambda grad, input, weight, shares, direction, *args: conventions.fake_backward(
-        input, weight, direction, *args[-3:-1]
-    ),
+    f"_sampled_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor shared_ids, Tensor shared_grad_logits,"
+    " ScalarType operands) -> (Tensor, Tensor, Tensor)",
+    conventions.fake_backward,
 ).op
+
+
+def _run_forward(call: _Call, needs_grad_input: bool) -> tuple[Tensor, ...]:
+    *arguments, _sparse = call
+    return _forward(*arguments, sharing_groups(call.input, call.negatives), needs_grad_input)
 
 
 class _SampledLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        ctx.options = args[9:]
-        loss, *saved = _forward(*args[:-1], ctx.needs_input_grad[0])
-        ctx.save_for_backward(*args[:9], *saved)
+        loss, *saved = _run_forward(_Call(*args), needs_grad_input=ctx.needs_input_grad[0])
+        tensors, ctx.options = args[:_TENSOR_COUNT], args[_TENSOR_COUNT:]
+        ctx.save_for_backward(*tensors, *saved)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
-        if needs_aten_backward():
-            return backward_through(_sampled_loss.aten, (*saved[:9], *ctx.options[:-1], False), needs, [grad])
-        bias_dim = saved[3].dim() if needs[3] else 0
-        return needed_gradients(
-            needs, _backward(grad, saved[0], saved[2], *saved[9:], needs[2], bias_dim, ctx.options[-1])
+        *tensors, grad_losses, grad_input, rows, grad_logits, shared_ids, shared_grad_logits = (
+            ctx.saved_tensors
         )
+        call, needs = _Call(*tensors, *ctx.options), ctx.needs_input_grad
+        if needs_aten_backward():
+            return backward_through(_sampled_loss.aten, call._replace(sparse=False), needs, [grad])
+        needs_weight, bias_dim = conventions.table_needs(needs, call.bias)
+        saved = grad_losses, rows, grad_logits, shared_ids, shared_grad_logits, call.operands
+        gradients = _backward(
+            grad, call.input, call.weight, grad_input, needs_weight, bias_dim, call.sparse, *saved
+        )
+        return conventions.needed_gradients(needs, gradients)
 
 
 _sampled_loss: Operator = Operator(
     f"sampled_loss({_ARGUMENTS}, bool sparse) -> Tensor",
     _SampledLoss,
     aten=_aten_sampled_loss,
-    infer=lambda *args: _forward(*args[:-1], False)[0],
+    infer=lambda *args: _run_forward(_Call(*args), needs_grad_input=False)[0],
     constants=("negative_log_count", "target_log_count", "sample_weight"),
 )

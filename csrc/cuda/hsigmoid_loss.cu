@@ -21,16 +21,28 @@ __global__ void hsigmoid_kernel(Table table, TreeBatch batch, const Acc<T>* inpu
     const int64_t node = own_edge >> 1, step = first + lane();
     const auto term =
         logistic_loss(lane_logit<T>(table, node, input + n * table.features), edge_sign<A>(own_edge));
-    const A slope = node < 0 ? A(0) : term.slope;
+    const A grad_logit = node < 0 ? A(0) : term.grad_logit;
     if (node >= 0) loss += term.value;
-    if (step < out.width)
-      out.rows[n * out.width + step] = node, static_cast<A*>(out.slopes)[n * out.width + step] = slope;
-    if (out.direction)
-      add_lane_rows<T>(table, node, slope, first == 0, static_cast<A*>(out.direction) + n * table.features);
+    if (step < out.width) {
+      out.rows[n * out.width + step] = node;
+      static_cast<A*>(out.grad_logits)[n * out.width + step] = grad_logit;
+    }
+    if (out.grad_input) {
+      A* const grad_input = static_cast<A*>(out.grad_input) + n * table.features;
+      add_lane_rows<T>(table, node, grad_logit, first == 0, grad_input);
+    }
   }
   loss = warp_sum(loss);
-  if (lane() == 0)
-    static_cast<A*>(out.losses)[n] = loss, static_cast<A*>(out.shares)[n] = !batch.is_ignored(n);
+  if (lane() == 0) out.set_loss(n, loss, !batch.is_ignored(n));
+}
+
+// One block. Threads that find such a path all write the same value.
+__global__ void find_cut_paths_kernel(RowIds recorded, int64_t* any_cut) {
+  if (threadIdx.x == 0) *any_cut = 0;
+  __syncthreads();
+  for (int64_t n = threadIdx.x; n < recorded.examples; n += blockDim.x) {
+    if (recorded.ids[(n + 1) * recorded.width - 1] >= 0) *any_cut = 1;
+  }
 }
 
 // Each node belongs to one warp, which visits the examples in order. So no two warps write one row.
@@ -39,7 +51,7 @@ __global__ void unrecorded_steps_kernel(Table table, TreeBatch batch, const Acc<
                                         const Acc<T>* scales, int64_t width, const int64_t* any_cut,
                                         GradientRows result) {
   using A = Acc<T>;
-  if (*any_cut < 0) return;
+  if (!*any_cut) return;
   const int64_t warps = int64_t(gridDim.x) * blockDim.x / kWarp;
   for (int64_t n = 0; n < batch.examples; ++n) {
     const A* x = input + n * table.features;
@@ -47,7 +59,7 @@ __global__ void unrecorded_steps_kernel(Table table, TreeBatch batch, const Acc<
       const int64_t node = edge >> 1;
       if (step < width || node % warps != global_warp()) continue;
       const A logit = warp_dot<T>(table, node, x) + table.bias_of<T>(node);
-      const A weight = logistic_loss(logit, edge_sign<A>(edge)).slope * scales[n];
+      const A weight = logistic_loss(logit, edge_sign<A>(edge)).grad_logit * scales[n];
       for (int64_t d = lane(); result.weight && d < table.features; d += kWarp) {
         static_cast<A*>(result.weight)[node * table.features + d] += weight * x[d];
       }
@@ -63,6 +75,11 @@ void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs 
     launch(hsigmoid_kernel<T>, row_grid(batch.examples), table, batch, static_cast<const Acc<T>*>(input),
            out);
   });
+}
+
+bool find_cut_paths(RowIds recorded, int64_t* any_cut) {
+  launch(find_cut_paths_kernel, {1, kBlock}, recorded, any_cut);
+  return true;
 }
 
 void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,

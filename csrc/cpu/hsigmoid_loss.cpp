@@ -12,13 +12,16 @@ class Paths {
 
   void walk(const TreeBatch& batch, int64_t first, int count) {
     int64_t current[kExamples];
-    for (int i = 0; i < count; ++i) current[i] = batch.first_edge(first + i), lengths_[i] = 0;
+    for (int i = 0; i < count; ++i) current[i] = batch.first_edge(first + i);
+    std::fill_n(lengths_, count, 0);
     for (int64_t step = 0, walking = count; walking; ++step) {
       if (int64_t(edges_.size()) == step * kExamples) edges_.resize(2 * (step + 16) * kExamples);
-      walking = 0, longest_ = step + 1;
+      walking = 0;
+      longest_ = step + 1;
       for (int i = 0; i < count; ++i) {
         if (current[i] < 0) continue;
-        edges_[step * kExamples + i] = current[i], ++lengths_[i];
+        edges_[step * kExamples + i] = current[i];
+        ++lengths_[i];
         current[i] = batch.next_edge(current[i], step + 1);
         walking += current[i] >= 0;
       }
@@ -45,8 +48,8 @@ void hsigmoid_examples(Table table, TreeBatch batch, const Acc<T>* input, LossOu
     paths.walk(batch, walked, count);
     for (int first = 0; first < count; first += block_size) {
       const int last = std::min(first + block_size, count);
-      for (int i = last; i < std::min(last + block_size, count);
-           ++i) {  // Nodes near the root are in cache anyway.
+      for (int i = last; i < std::min(last + block_size, count); ++i) {
+        // Nodes near the root are in cache anyway.
         for (int64_t step = 0; step + 8 < paths.length(i); ++step)
           block.list.prefetch(paths.edge(i, step) >> 1);
       }
@@ -57,9 +60,12 @@ void hsigmoid_examples(Table table, TreeBatch batch, const Acc<T>* input, LossOu
         }
         block.end_example();
       }
-      block.score(), block.apply_logistic();
-      for (int i = 0; i < last - first; ++i)
-        block.record(i, block.logistic_sum(i), !batch.is_ignored(walked + first + i));
+      block.score();
+      block.apply([](auto logits, auto signs, int64_t, int)
+                      SIMD_LAMBDA { return logistic_loss(logits, signs); });
+      for (int i = 0; i < last - first; ++i) {
+        block.record(i, block.sum_of_terms(i), !batch.is_ignored(walked + first + i));
+      }
     }
   }
 }
@@ -70,6 +76,41 @@ void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs 
   dispatch(table.dtype, [&]<class T>() {
     parallel_for(batch.examples, row_grain(table, 16), [&](int64_t begin, int64_t end) {
       hsigmoid_examples<T>(table, batch, static_cast<const Acc<T>*>(input), out, begin, end);
+    });
+  });
+}
+
+bool find_cut_paths(RowIds recorded, int64_t* any_cut) {
+  *any_cut = 0;
+  for (int64_t n = 0; n < recorded.examples; ++n) *any_cut |= recorded.ids[(n + 1) * recorded.width - 1] >= 0;
+  return *any_cut;
+}
+
+// Each node belongs to one thread, which visits the examples in order.
+void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
+                          const int64_t* any_cut, GradientRows result) {
+  const int64_t threads = *any_cut ? thread_count() : 0;
+  dispatch(table.dtype, [&]<class T>() {
+    using A = Acc<T>;
+    parallel_for(threads, 1, [&](int64_t begin, int64_t end) {
+      RowList<T> list(table, 1);
+      for (int64_t n = 0; n < batch.examples; ++n) {
+        const A* x = static_cast<const A*>(input) + n * table.features;
+        for (int64_t step = 0, edge = batch.first_edge(n); edge >= 0; edge = batch.next_edge(edge, ++step)) {
+          const int64_t node = edge >> 1, owner = node / 16 % threads;
+          if (step < width || owner < begin || owner >= end) continue;
+          list.clear();
+          list.push(node);
+          list.score(x);
+          const A grad_logit = logistic_loss(list.values()[0], edge_sign<A>(edge)).grad_logit;
+          const A weights[] = {1, grad_logit * static_cast<const A*>(scales)[n]};
+          if (result.bias) static_cast<A*>(result.bias)[node] += weights[1];
+          if (!result.weight) continue;
+          A* const row = static_cast<A*>(result.weight) + node * table.features;
+          const A* const terms[] = {row, x};
+          combine_rows(terms, weights, 2, table.features, row);
+        }
+      }
     });
   });
 }
