@@ -3,13 +3,18 @@
 // A warp runs as far ahead as barriers allow before the next one starts, and so does a lane within its
 // warp. TORCH_OPS_LANE_ORDER (forward, reverse or shuffled) says who goes first, so a missing barrier gives
 // a wrong result in at least one order. Shared memory is a heap block of the exact size, filled with NaN.
+// If TORCH_OPS_LAUNCH_LOG names a file, each launch adds a line to it: the kernel's address, blocks and
+// threads.
 #pragma once
 
+#include <dlfcn.h>
 #include <sanitizer/asan_interface.h>
 #include <ucontext.h>
 
 #include <algorithm>
+#include <concepts>
 #include <cstdint>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
@@ -39,10 +44,13 @@ struct Stack {
   size_t size;
 };
 
+using Context = void* [5];  // for __builtin_setjmp
+
 struct Fiber {
   static constexpr size_t kStackBytes = 64 << 10;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
-  ucontext_t context;
+  Context context;
+  bool is_parked = false;  // whether it has ended a kernel, and waits for the next
   State state;
   unsigned exchanges;
   uint64_t posted[2];  // Two slots, since a lane may post its next value before all have read the last.
@@ -55,7 +63,7 @@ struct Block {
   void* argument;
   std::string_view order;
   std::exception_ptr error;
-  ucontext_t scheduler;
+  Context scheduler;
   Stack scheduler_stack;
 };
 
@@ -64,35 +72,58 @@ inline Block& block() {
   return instance;
 }
 
-// AddressSanitizer must be told when the stack changes.
-inline void switch_context(ucontext_t* from, ucontext_t* to, [[maybe_unused]] Stack stack) {
-  volatile bool resumed = false;
-  getcontext(from);
-#ifdef __SANITIZE_ADDRESS__
-  resumed ? __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr)
-          : __sanitizer_start_switch_fiber(nullptr, stack.bottom, stack.size);
+#ifndef __SANITIZE_ADDRESS__
+#define __sanitizer_start_switch_fiber(...)
+#define __sanitizer_finish_switch_fiber(...)
 #endif
-  if (resumed) return;
-  resumed = true;
-  setcontext(to);
+
+// The compiler's own jumps save no signal mask, so a switch costs no system call.
+[[gnu::noinline, gnu::no_sanitize_address]] inline void jump(Context& to, ucontext_t* first_time) {
+  if (first_time) setcontext(first_time);
+  __builtin_longjmp(to, 1);
+}
+
+// AddressSanitizer must be told when the stack changes.
+[[gnu::noinline, gnu::no_sanitize_address]] inline void switch_context(Context& from, Context& to,
+                                                                       Stack stack,
+                                                                       ucontext_t* first_time = nullptr) {
+  if (!__builtin_setjmp(from)) {
+    __sanitizer_start_switch_fiber(nullptr, stack.bottom, stack.size);
+    jump(to, first_time);
+  }
+  __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
 }
 
 inline void wait(State state) {
-  Fiber& fiber = block().fibers[threadIdx.x];
+  Block& own = block();
+  Fiber& fiber = own.fibers[threadIdx.x];
   fiber.state = state;
-  switch_context(&fiber.context, &block().scheduler, block().scheduler_stack);
+  switch_context(fiber.context, own.scheduler, own.scheduler_stack);
 }
 
 inline void fiber_main() {
-#ifdef __SANITIZE_ADDRESS__
   __sanitizer_finish_switch_fiber(nullptr, &block().scheduler_stack.bottom, &block().scheduler_stack.size);
-#endif
-  try {
-    block().body(block().argument);
-  } catch (...) {  // Stands for a device-side assert.
-    block().error = std::current_exception();
+  for (;;) {
+    block().fibers[threadIdx.x].is_parked = true;
+    wait(State::done);
+    block().fibers[threadIdx.x].is_parked = false;
+    try {
+      block().body(block().argument);
+    } catch (...) {  // Stands for a device-side assert.
+      block().error = std::current_exception();
+    }
   }
-  wait(State::done);
+}
+
+// For a new fiber, and one that an error left in the middle of a kernel.
+inline void park(Fiber& fiber) {
+  ASAN_UNPOISON_MEMORY_REGION(fiber.stack.get(), Fiber::kStackBytes);
+  ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {fiber.stack.get(), 0, Fiber::kStackBytes};
+  start.uc_link = nullptr;
+  makecontext(&start, fiber_main, 0);
+  switch_context(block().scheduler, fiber.context, {fiber.stack.get(), Fiber::kStackBytes}, &start);
 }
 
 // The position of the i-th of `count` to run.
@@ -110,7 +141,7 @@ inline void run_warp(unsigned warp) {
       const unsigned lane = in_order(i, 32);
       if (lanes[lane].state != State::ready) continue;
       threadIdx.x = 32 * warp + lane;
-      switch_context(&block().scheduler, &lanes[lane].context, {lanes[lane].stack.get(), Fiber::kStackBytes});
+      switch_context(block().scheduler, lanes[lane].context, {lanes[lane].stack.get(), Fiber::kStackBytes});
       if (block().error) std::rethrow_exception(std::exchange(block().error, nullptr));
     }
     const auto waiting =
@@ -125,10 +156,8 @@ inline void run_block(size_t shared_bytes) {
   block().shared = std::vector<unsigned char>(shared_bytes, 0xFF);
   Fiber *const first = block().fibers.data(), *const last = first + blockDim.x;
   for (Fiber* fiber = first; fiber < last; ++fiber) {
-    ASAN_UNPOISON_MEMORY_REGION(fiber->stack.get(), Fiber::kStackBytes);
-    getcontext(&fiber->context);
-    fiber->context.uc_stack = {fiber->stack.get(), 0, Fiber::kStackBytes};
-    makecontext(&fiber->context, fiber_main, 0);
+    threadIdx.x = fiber - first;
+    if (!fiber->is_parked) park(*fiber);
     fiber->exchanges = 0;
   }
   for (;;) {
@@ -155,12 +184,31 @@ auto exchange(unsigned mask, T value) {
   };
 }
 
+// The address is the offset into the library, as its symbol table has it. It is 0 for a memset.
+inline void log_launch(void* kernel, int64_t blocks, int threads) {
+  const char* path = std::getenv("TORCH_OPS_LAUNCH_LOG");
+  if (!path) return;
+  Dl_info library{};
+  if (kernel) dladdr(kernel, &library);
+  FILE* log = std::fopen(path, "a");
+  std::fprintf(log, "%tx %ld %d\n", static_cast<char*>(kernel) - static_cast<char*>(library.dli_fbase),
+               long(blocks), threads);
+  std::fclose(log);
+}
+
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::wait(emulator::State::at_block_barrier); }
 inline void __syncwarp() { emulator::wait(emulator::State::at_warp_barrier); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+
+// Integers only: the order of a floating-point sum must not depend on the order of threads.
+template <std::integral T>
+T atomicAdd(T* target, T value) {
+  return std::exchange(*target, *target + value);
+}
 
 template <class T>
 T __shfl_sync(unsigned mask, T value, int lane) {
@@ -172,16 +220,35 @@ T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
-inline unsigned __ballot_sync(unsigned mask, bool vote) {
-  const auto vote_of = emulator::exchange(mask, vote);
-  unsigned votes = 0;
-  for (unsigned lane = 0; lane < 32; ++lane) votes |= unsigned(vote_of(lane)) << lane;
-  return votes;
+template <class T>
+T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+  const unsigned lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
 }
+
+// The lanes that posted `wanted`.
+template <class T>
+unsigned lanes_with(unsigned mask, T value, T wanted) {
+  const auto value_of = emulator::exchange(mask, value);
+  unsigned lanes = 0;
+  for (unsigned lane = 0; lane < 32; ++lane) lanes |= unsigned(value_of(lane) == wanted) << lane;
+  return lanes;
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) { return lanes_with(mask, vote, true); }
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
+inline unsigned __match_any_sync(unsigned mask, unsigned value) { return lanes_with(mask, value, value); }
 
 namespace torch_ops {
 
 inline size_t max_shared_bytes() { return 163 << 10; }  // An A100's.
+inline int multiprocessor_count() { return 4; }
+
+inline void zero_bytes(void* target, size_t bytes) {
+  if (!bytes) return;
+  emulator::log_launch(nullptr, 0, 0);
+  std::memset(target, 0, bytes);
+}
 
 template <class T>
 T* shared_memory() {
@@ -199,7 +266,9 @@ void emulate(void (*kernel)(Parameters...), Grid grid, Arguments... arguments) {
   auto body = [&] { kernel(arguments...); };
   emulator::block().argument = &body;
   emulator::block().body = [](void* argument) { (*static_cast<decltype(body)*>(argument))(); };
-  gridDim.x = grid.blocks, blockDim.x = grid.threads;
+  if (grid.blocks) emulator::log_launch(reinterpret_cast<void*>(kernel), grid.blocks, grid.threads);
+  gridDim.x = grid.blocks;
+  blockDim.x = grid.threads;
   for (unsigned i = 0; i < gridDim.x; ++i) {
     blockIdx.x = emulator::in_order(i, gridDim.x);
     emulator::run_block(grid.shared_bytes);
