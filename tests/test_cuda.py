@@ -85,10 +85,10 @@ def test_emulation_catches_a_missing_barrier_and_a_wrong_index(tmp_path):
     root = tmp_path / "csrc"
     shutil.copytree(recipes.CSRC, root)
     for path in [*root.glob("ops/*.cpp"), *root.glob("cuda/*.cu")]:
-        if path.stem not in ("runtime", "rows", "table_gradient"):
+        if path.stem not in ("runtime", "rows", "table_gradient", "table_gradient_sort"):
             path.unlink()
     for name, right, wrong in [
-        ("table_gradient.cu", "  __syncwarp();\n", ""),
+        ("table_gradient_sort.cu", "earlier] = key;\n    __syncwarp();", "earlier] = key;"),
         ("rows.cu", "if (j < rows.width) logits", "if (j <= rows.width) logits"),
     ]:
         source = (root / "cuda" / name).read_text()
@@ -98,6 +98,6 @@ def test_emulation_catches_a_missing_barrier_and_a_wrong_index(tmp_path):
     status, report = run(
         "emulated", ["tests/test_rows.py", "-k", "equals_a_loop"], root=root, lane_order="forward"
     )
-    assert status == 1 and ("not close" in report or "sum_chunks_kernel" in report), report
+    assert status == 1 and ("not close" in report or "scatter_keys_kernel" in report), report
     status, report = run("emulated", ["tests/test_rows.py", "-k", "equal_indexing"], root=root)
     assert status != 0 and "heap-buffer-overflow" in report and "row_logits_kernel" in report, report

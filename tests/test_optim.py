@@ -9,9 +9,14 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
+import torch_ops
 from tests.contract import FLOATS, assert_identical, assert_survives_bad_arguments, scattered
 from torch_ops import optim
+from torch_ops._core.resizing import replace_rows
+from torch_ops.ops import summed_rows
 
 SETTINGS = {
     "sgd": ("SGD", dict(lr=0.1)),
@@ -84,8 +89,9 @@ MIXED = ["dense", "repeated", "sorted", "empty", "dense", "repeated"]
 @pytest.mark.kernels
 @each_rule
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_each_row_is_a_parameter_of_its_own(device, rule, dtype):
-    assert_follows_rows(rule, torch.randn(19, 37).to(device, dtype), MIXED)
+@pytest.mark.parametrize("features", [37, 40])
+def test_each_row_is_a_parameter_of_its_own(device, rule, dtype, features):
+    assert_follows_rows(rule, torch.randn(19, features).to(device, dtype), MIXED)
 
 
 @pytest.mark.kernels
@@ -174,6 +180,24 @@ def test_small_updates_to_halves_add_up(device, dtype):
     assert param.tolist() == [1 - 2**-6, 2 - 2**-7, -math.inf, 1]
 
 
+@pytest.mark.kernels
+@each_rule
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(2,), (2, 24)], ids=str)
+@pytest.mark.parametrize("kind", ["dense", "sparse"])
+def test_an_overwritten_half_forgets_its_remainder(device, rule, dtype, shape, kind):
+    param = torch.full(shape, 100, dtype=dtype, device=device)
+    optimizer = ours(rule, [param])
+    layout = (lambda grad: grad) if kind == "dense" else (lambda grad: grad.to_sparse(1))
+    param.grad = layout(torch.full_like(param, 1.9))
+    optimizer.step()
+    assert optimizer.state[param]["remainder"].abs().min() > 1e-3
+    param.data.fill_(0.01)
+    optimizer.param_groups[0]["lr"] = 0
+    optimizer.step()
+    assert_identical(param, torch.full_like(param, 0.01))
+
+
 @each_rule
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_a_resumed_run_equals_one_that_never_stopped(device, rule, dtype):
@@ -252,6 +276,7 @@ def test_state_follows_a_cast_but_not_a_new_shape(cpu):
     with pytest.raises(ValueError, match=r"exp_avg.*\(5, 3\), got \(2, 3\)"):
         optim.AdamW(nn.Linear(3, 5).parameters()).load_state_dict(optimizer.state_dict())
     weight, model.bias.data = model.weight.clone(), torch.zeros(5, dtype=torch.float64)
+    model.bias.grad = torch.zeros_like(model.bias)
     with pytest.raises(ValueError, match="new optimizer"):
         optimizer.step()
     assert_identical(model.weight, weight)
@@ -320,12 +345,126 @@ def test_grad_scaler_skips_an_overflow(device):
     assert table.weight.tolist() == [[0], [-6], [0]]
 
 
-def test_autograd_notices_a_step(device):
-    param = torch.ones(3, device=device, requires_grad=True)
-    loss, param.grad = param.square().sum(), sparse([1], [1], param)
-    optim.SGD([param]).step()
+def added_embeddings(device):
+    tables = [nn.Parameter(torch.zeros(1, 2, device=device)) for _ in range(2)]
+    ids = torch.tensor([0], device=device)
+    return tables, lambda: sum(nn.functional.embedding(ids, table, sparse=True) for table in tables)
+
+
+def added_views(device):
+    params = [nn.Parameter(torch.zeros(2, device=device)) for _ in range(2)]
+    return params, lambda: params[0][None] + params[1][None]
+
+
+sharing_memory = pytest.mark.parametrize("make", [added_embeddings, added_views])
+
+
+@sharing_memory
+@pytest.mark.parametrize("unscales_first", [False, True])
+@pytest.mark.parametrize("groups", [[slice(2)], [slice(1), slice(1, 2)]], ids=["one optimizer", "two"])
+def test_grad_scaler_with_gradients_that_share_memory(device, make, unscales_first, groups):
+    params, output = make(device)
+    optimizers = [optim.SGD(params[group], lr=1) for group in groups]
+    scaler = torch.amp.GradScaler(device, init_scale=1024)
+    for step in (1, 2):
+        scaler.scale((output() * torch.tensor([1.0, 2.0], device=device)).sum()).backward()
+        for optimizer in optimizers:
+            if unscales_first:
+                scaler.unscale_(optimizer)
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        assert [param.flatten().tolist() for param in params] == [[-step, -2 * step]] * 2
+
+
+def test_an_optimizer_takes_its_hooks_along():
+    param = nn.Parameter(torch.zeros(1))
+    optimizer = optim.SGD([param])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert len(param._post_accumulate_grad_hooks) == 1
+    del optimizer
+    assert not param._post_accumulate_grad_hooks
+
+
+@each_rule
+@pytest.mark.parametrize("kind", ["dense", "sorted"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autograd_notices_a_step(device, rule, kind, dtype):
+    param = torch.ones(3, dtype=dtype, device=device, requires_grad=True)
+    loss, param.grad = param.square().sum(), random_gradient(param, kind)
+    ours(rule, [param]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Operations(TorchDispatchMode):
+    """Records the operators that run, and the dtypes of their results."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.dtypes = set(), set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        self.names.add(op.name())
+        self.dtypes |= {leaf.dtype for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)}
+        return result
+
+
+@pytest.mark.kernels
+@each_rule
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_tensor_rate_is_read_where_it_lies(device, rule, dtype):
+    param, lr = torch.randn(6, 8).to(device, dtype), torch.tensor([0.5], device=device)
+    twin = param.clone()
+    optimizer, expected = ours(rule, [{"params": [param], "lr": lr}]), ours(rule, [twin])
+    for step, kind in enumerate(["dense", "dense", "dense", "repeated", "dense"]):
+        lr.fill_(rate := 2.0**-step)
+        expected.param_groups[0]["lr"] = rate
+        param.grad = twin.grad = random_gradient(param, kind)
+        with Operations() as operations:
+            optimizer.step()
+        expected.step()
+        assert step not in (1, 2) or "aten::_local_scalar_dense" not in operations.names
+    assert_close(param, twin)
+
+
+@each_rule
+def test_aten_needs_no_float64(rule):
+    param = torch.randn(6, 3)
+    optimizer = ours(rule, [param])
+    for kind in MIXED:
+        param.grad = random_gradient(param, kind)
+        with torch_ops.use_backend("aten"), Operations() as operations:
+            optim.clip_grad_norm_(param, 0.1)
+            optimizer.step()
+        assert torch.float64 not in operations.dtypes
+
+
+@each_rule
+@pytest.mark.parametrize("sizes", [(9,), (3,), (2, 6), (9, 4, 7)], ids=str)
+@pytest.mark.parametrize("saves", [False, True], ids=["carries on", "saves first"])
+def test_old_rows_keep_their_state_through_resizes(device, rule, sizes, saves):
+    """Kept rows go on as if nothing had happened, and new ones as under a new optimizer."""
+    param, kept = torch.randn(6, 3, device=device), min(6, *sizes)
+    old = param[:kept].clone()
+    optimizer, old_optimizer = ours(rule, [param]), ours(rule, [old])
+    for _ in range(3):
+        param.grad = random_gradient(param, "dense")
+        old.grad = param.grad[:kept]
+        optimizer.step(), old_optimizer.step()
+    for size in sizes:
+        replace_rows(param, torch.cat([param, torch.randn(9, 3, device=device)])[:size].clone())
+    if saves:
+        saved, optimizer = optimizer.state_dict(), ours(rule, [param])
+        optimizer.load_state_dict(saved)
+    new = param[kept:].clone()
+    new_optimizer = ours(rule, [new])
+    for layout in (torch.clone, lambda grad: grad.to_sparse(1), torch.clone):
+        grad = random_gradient(param, "dense")
+        param.grad, old.grad, new.grad = layout(grad), layout(grad[:kept]), layout(grad[kept:])
+        optimizer.step(), old_optimizer.step(), new_optimizer.step()
+    assert_close(param, torch.cat([old, new]))
 
 
 def test_inside_a_compiled_function(device):
@@ -395,6 +534,46 @@ class TestClipping:
         (tables[0](ids) + tables[1](ids)).square().sum().backward()
         optim.clip_grad_norm_(tables.parameters(), 0.1)
         assert_close(optim.clip_grad_norm_(tables.parameters(), 1).item(), 0.1, rtol=1e-5, atol=0)
+
+    @sharing_memory
+    @pytest.mark.parametrize("count", [1, 2])
+    def test_scales_each_gradient_once_and_no_other(self, device, make, count):
+        params, output = make(device)
+        watcher = optim.SGD(params) if make is added_views and count == 1 else None
+        (output() * torch.tensor([3.0, 4.0], device=device)).sum().backward()
+        optim.clip_grad_norm_(params[:count], count**0.5)
+        expected = [[0.6, 0.8]] * count + [[3.0, 4.0]] * (2 - count)
+        assert_close(
+            [param.grad.to_dense().flatten().tolist() for param in params], expected, rtol=1e-5, atol=0
+        )
+        del watcher
+
+    @pytest.mark.kernels
+    @pytest.mark.parametrize("max_norm", [0.1, math.inf])
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+    def test_leaves_nothing_for_the_step_to_sum(self, device, max_norm, dtype):
+        table = nn.Embedding(9, 4, sparse=True).to(device, dtype)
+        table(torch.tensor([5, 1, 5, 0], device=device)).sum().backward()
+        grad, before = table.weight.grad, table.weight.grad.to_dense()
+        norm = optim.clip_grad_norm_(table.weight, max_norm)
+        assert_close(grad.to_dense(), (before * min(max_norm / norm, 1)).to(dtype))
+        if device == "cpu" or (dtype == torch.float32 and torch_ops.backend(device) == "cuda"):
+            assert not summed_rows.summed_rows(grad._values(), grad._indices(), 9, is_coalesced=False)
+
+    @pytest.mark.kernels
+    def test_a_gradient_added_to_an_empty_one_is_summed(self, device):
+        head = torch_ops.HierarchicalSigmoid(2, 5, bias=False, sparse=True, device=device)
+        head(torch.ones(1, 2, device=device), torch.tensor([-100], device=device)).backward()
+        nn.functional.embedding(
+            torch.tensor([3, 1, 3], device=device), head.weight, sparse=True
+        ).sum().backward()
+        assert_close(optim.clip_grad_norm_(head.weight, 1).item(), 10**0.5, rtol=1e-6, atol=0)
+
+    def test_float16_sums_are_kept_only_where_they_fit(self, device):
+        param = torch.zeros(4, dtype=torch.float16, device=device)
+        param.grad = sparse([1, 1], [40000, 40000], param)
+        optim.clip_grad_norm_(param, math.inf)
+        assert param.grad.float().to_dense()[1] == 80000
 
     def test_a_half_norm_does_not_overflow(self, device):
         param = torch.zeros(4, dtype=torch.float16, device=device)

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from tests.test_optim import MIXED, SETTINGS, ours, random_gradient, sparse
 from torch_ops import optim
+from torch_ops._core.resizing import replace_rows
 
 
 def build(mesh=None):
@@ -44,6 +45,13 @@ def train(model, optimizer):
     return norms, [param.full_tensor() if hasattr(param, "placements") else param for param in model]
 
 
+@torch.no_grad()
+def resize(param, rows):
+    is_sharded = hasattr(param, "placements")
+    data = torch.cat([param.full_tensor() if is_sharded else param, torch.ones(rows, 3)])[:rows].clone()
+    replace_rows(param, distribute_tensor(data, param.device_mesh, param.placements) if is_sharded else data)
+
+
 def run_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     mesh = init_device_mesh("cpu", (2,))
@@ -54,6 +62,15 @@ def run_rank(rank, folder):
         dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=folder / rule)
         optimizer.load_state_dict(expected.state_dict())  # Whole tensors are sharded on the way in.
         assert_close(train(model, optimizer), train(whole, expected))
+        for rows in (12, 3, 8):
+            for each in (model, whole):
+                resize(each[0], rows)
+            assert_close(train(model, optimizer), train(whole, expected))
+
+        loss = model[0].square().sum()
+        train(model, optimizer)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
     dist.barrier()  # Gloo aborts a process that exits while one of its threads still holds a tensor.
     dist.destroy_process_group()
 

@@ -1,10 +1,12 @@
 import pytest
 import torch
 
-from tests.contract import assert_accurate
-from torch_ops.ops.rows import row_logits, table_gradient, weighted_row_sums
+from tests.contract import FLOATS, assert_accurate, assert_survives_bad_arguments, scattered
+from torch_ops.ops.rows import ragged_table_gradient, row_logits, table_gradient, weighted_row_sums
 
 SHAPES = [(1, 1, 1, 1), (3, 0, 4, 5), (9, 5, 7, 3), (4, 37, 50, 90), (70, 3, 129, 2), (2, 9, 300, 5000)]
+# Rows of 1, 2, 16 and 34 packs of 16 bytes, in float32.
+SHAPES += [(5, 40, 4, 9), (6, 3, 8, 300), (3, 21, 64, 700), (2, 33, 136, 4)]
 
 
 def draw_terms(examples, width, features, rows):
@@ -29,11 +31,48 @@ def test_table_gradient_equals_a_loop(device, shape, sparse):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("terms", "features", "rows"), [(0, 3, 4), (50, 5, 7), (2500, 8, 70000), (2100, 1, 3)]
+)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_ragged_gradient_equals_index_add(device, terms, features, rows, dtype):
+    """Most ids are padding or one hot row, so sums cross chunks, and the sort has several tiles and passes."""
+    sources, source_rows = torch.randn(11, features).to(dtype), torch.randint(11, (terms,))
+    ids = torch.randint(rows, (terms,)).where(torch.rand(terms) < 0.4, torch.randint(-1, 1, (terms,)))
+    weights = torch.randn(terms, dtype=torch.promote_types(dtype, torch.float32))
+    addends = sources.double()[source_rows] * (weights * (ids >= 0))[:, None]
+    expected = torch.zeros(rows, features).double().index_add_(0, ids.clamp(min=0), addends)
+    arguments = [scattered(tensor.to(device)) for tensor in (sources, ids, source_rows, weights)]
+    for sparse in (False, True):
+        actual = ragged_table_gradient(*arguments, rows=rows, dtype=dtype, sparse=sparse)
+        assert_accurate(actual, expected)
+    assert actual._indices()[0].tolist() == ids[ids >= 0].unique().tolist()
+
+
+def test_gradient_of_enough_terms_for_several_threads_and_long_chunks(device):
+    sources, ids, weights = (tensor.to(device) for tensor in draw_terms(3000, 25, 32, 5000))
+    addends = (sources[:, None] * (weights * (ids >= 0))[..., None]).flatten(0, 1).double()
+    expected = addends.new_zeros(5000, 32).index_add_(0, ids.flatten().clamp(min=0), addends)
+    for sparse in (False, True):
+        actual, _ = table_gradient(sources, ids, weights, 5000, torch.float32, bias_dim=0, sparse=sparse)
+        assert_accurate(actual, expected)
+
+
+@pytest.mark.kernels
+def test_ragged_gradient_survives_bad_arguments():
+    arguments = torch.ones(3, 4), torch.tensor([5, -1, 0, 5]), torch.tensor([0, 0, 2, 2]), torch.ones(4)
+    assert_survives_bad_arguments(lambda: ragged_table_gradient(*arguments, 6, torch.float32, sparse=True))
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_logits_and_row_sums_equal_indexing(device, shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_logits_and_row_sums_equal_indexing(device, shape, dtype):
     input, ids, weights = (tensor.to(device) for tensor in draw_terms(*shape))
     weight, bias = torch.randn(shape[3], shape[2], device=device), torch.randn(shape[3], device=device)
+    weight, bias, input = weight.to(dtype), bias.to(dtype), input.to(dtype)
+    weights = weights.to(torch.promote_types(dtype, torch.float32))
     rows = weight.double()[ids] * (ids >= 0)[..., None]
     assert_accurate(weighted_row_sums(weight, ids, weights), (rows * weights[..., None]).sum(1))
     logits = (rows * input[:, None]).sum(2) + bias[ids] * (ids >= 0)
-    assert_accurate(row_logits(input, ids, weight, bias, True, False), logits)
+    assert_accurate(row_logits(input, ids, weight, bias, may_be_absent=True, sparse=False), logits)

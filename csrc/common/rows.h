@@ -5,10 +5,7 @@
 // Real buffers other than the table and its gradient are contiguous and hold Acc<T>. Row -1 means no row.
 #pragma once
 
-#include <memory>
-#include <vector>
-
-#include "common/scalar.h"
+#include "common/runtime.h"
 
 namespace torch_ops {
 
@@ -52,6 +49,15 @@ struct GradientTerms {
   const void* whole_weight = nullptr;  // (whole_count, features)
   const void* whole_bias = nullptr;    // (whole_count,)
   const void* whole_scale = nullptr;   // one factor for all of whole_weight, or null for 1
+  // Examples that share their sources, as the ids of one bag do: n reads sources[source_rows[n]].
+  const int64_t* source_rows = nullptr;  // (examples,), or null. Sorting checks them.
+  int64_t source_count = 0;
+  bool ids_may_be_absent = true;
+
+  HOST_DEVICE int64_t count() const { return rows.examples * rows.width + whole_count; }
+  HOST_DEVICE void check(int64_t id, int64_t table_rows) const {
+    if (id != -1 || !ids_may_be_absent) check_id("ids", id, table_rows);
+  }
 
   template <class A>
   struct Term {
@@ -68,11 +74,13 @@ struct GradientTerms {
     }
     A weight = weights ? static_cast<const A*>(weights)[n * rows.width + j] : A(1);
     if (scales) weight *= static_cast<const A*>(scales)[n];
+    if (source_rows) n = source_rows[n];
     return {static_cast<const A*>(sources) + n * features, weight, weight};
   }
 };
 
-// Where the sums go. With `ids`, the i-th touched row goes to slot i; without, each row to its own slot.
+// Where the sums go. With `ids`, the i-th touched row goes to slot i, and any spare slots repeat the last
+// row's id with zeros. Without, each row goes to its own slot, and the others are zeroed.
 struct GradientRows {
   Dtype dtype;
   int64_t table_rows;
@@ -80,6 +88,7 @@ struct GradientRows {
   void* bias;                   // (slots,), or null
   int64_t* ids;                 // (slots,), or null
   int64_t* bias_ids = nullptr;  // a second copy of them, or null
+  int64_t slots = 0;
 
   HOST_DEVICE void name_slot(int64_t slot, int64_t row) const {
     ids[slot] = row;
@@ -87,25 +96,46 @@ struct GradientRows {
   }
 };
 
-// On the CPU: the terms in order of row, each as the bits (row, n, j).
+// How many bits it takes to tell `count` things apart.
+inline int bits_for(int64_t count) { return count > 1 ? 64 - __builtin_clzll(count - 1) : 0; }
+
+// The terms that have a row, in order of it. Each is a key with the bits (row, n, j).
 struct SortedTerms {
-  std::unique_ptr<uint64_t[]> keys;
-  std::vector<int64_t> starts;  // where each touched row begins in `keys`, and where the last one ends
+  int64_t table_rows;
+  bool is_sparse;
   int column_bits, term_bits;
+  // Of the size that sorting_workspace() gives. If `is_sparse`, sorting leaves the number of touched rows
+  // first.
+  int64_t* workspace = nullptr;
+
+  SortedTerms(const GradientTerms& terms, int64_t table_rows, bool is_sparse)
+      : table_rows(table_rows),
+        is_sparse(is_sparse),
+        column_bits(bits_for(terms.rows.width)),
+        term_bits(column_bits + bits_for(terms.rows.examples + terms.whole_count)) {
+    if (term_bits + bits_for(table_rows) >= 64)
+      raise_value_error("the batch is too large for a table of so many rows");
+  }
+
+  HOST_DEVICE uint64_t key(int64_t row, int64_t n, int64_t j) const {
+    return uint64_t(row) << term_bits | uint64_t(n) << column_bits | j;
+  }
+  HOST_DEVICE int64_t row_of(uint64_t key) const { return key >> term_bits; }
+  template <class A>
+  HOST_DEVICE GradientTerms::Term<A> term_of(const GradientTerms& terms, uint64_t key) const {
+    const uint64_t name = key & ((uint64_t(1) << term_bits) - 1);
+    return terms.term<A>(name >> column_bits, name & ((uint64_t(1) << column_bits) - 1));
+  }
 };
-SortedTerms sort_terms(const GradientTerms& terms, int64_t table_rows);
-// A dense result is zeroed too.
+
+// In words of 8 bytes, for a result of `dtype`.
+int64_t sorting_workspace(const GradientTerms& terms, Dtype dtype);
+void sort_terms(const GradientTerms& terms, const SortedTerms& sorted);
 void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRows result);
 
-// On CUDA, where ATen sorts. Terms are numbered n * width + j, with the whole terms after them.
-constexpr int kTermsPerWarp = 32;
-struct DeviceSortedTerms {
-  const int64_t *ids, *terms;  // (count,)
-  const int64_t* ranks;        // (count,): touched rows up to and including this one. Null if dense.
-  int64_t count;
-  void* scratch;  // (ceil(count / kTermsPerWarp), 2, features + 1)
-};
-// A dense result must be zero beforehand.
-void sum_terms(const GradientTerms& terms, DeviceSortedTerms sorted, GradientRows result);
+// Two things that the CPU finds out, and that CUDA could only by waiting for the device. There, the first
+// gives a slot to each term, and the second gives `is_promised`.
+int64_t slots_without_waiting(const GradientTerms& terms, const SortedTerms& sorted);
+bool ascend_strictly(const int64_t* ids, int64_t count, int64_t table_rows, bool is_promised);
 
 }  // namespace torch_ops

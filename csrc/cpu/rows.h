@@ -42,8 +42,8 @@ template <class T>
 void dot_rows(const Acc<T>* x, const T* const* rows, int64_t count, int64_t features, Acc<T>* out) {
   int64_t j = 0;
   for (; j + 4 <= count; j += 4) dot_block<4>(x, rows + j, features, out + j);
-  if (count & 2) dot_block<2>(x, rows + j, features, out + j), j += 2;
-  if (count & 1) dot_block<1>(x, rows + j, features, out + j);
+  if (count & 2) dot_block<2>(x, rows + j, features, out + j);
+  if (count & 1) dot_block<1>(x, rows + count - 1, features, out + count - 1);
 }
 
 // Columns from `offset` of combine_rows, in Vectors registers, of which the last has `lanes` in use.
@@ -69,7 +69,10 @@ void combine_rows(const T* const* rows, const Acc<T>* weights, int64_t count, in
   constexpr int kLanes = simd::kLanes<Acc<T>>;
   int64_t d = 0;
   for (; d + 8 * kLanes <= features; d += 8 * kLanes) combine_block<8>(rows, weights, count, d, kLanes, out);
-  if (d + 4 * kLanes < features) combine_block<4>(rows, weights, count, d, kLanes, out), d += 4 * kLanes;
+  if (d + 4 * kLanes < features) {
+    combine_block<4>(rows, weights, count, d, kLanes, out);
+    d += 4 * kLanes;
+  }
   const int lanes = (features - d - 1) % kLanes + 1;
   switch (ceil_div(features - d, kLanes)) {
     case 1:
@@ -94,7 +97,9 @@ class RowList {
   // Call this on an empty list.
   void reserve(int64_t capacity) {
     if (capacity + simd::kLanes<A> <= int64_t(values_.size())) return;
-    rows_.resize(capacity), biases_.resize(capacity), values_.resize(capacity + simd::kLanes<A>);
+    rows_.resize(capacity);
+    biases_.resize(capacity);
+    values_.resize(capacity + simd::kLanes<A>);
     if (is_strided()) copies_.resize(capacity * table_.features);
   }
 
@@ -119,12 +124,16 @@ class RowList {
   SIMD_INLINE void prefetch(int64_t id) const {
     if (uint64_t(id) >= uint64_t(table_.rows)) return;
     const char* row = reinterpret_cast<const char*>(table_.row<T>(id));
-    __builtin_prefetch(row), __builtin_prefetch(row + 64);
+    __builtin_prefetch(row);
+    __builtin_prefetch(row + 64);
     if (table_.bias) __builtin_prefetch(static_cast<const T*>(table_.bias) + id * table_.bias_stride);
   }
 
   // values[j] = x . row j + bias j
-  void score(const A* x) { dot(x, 0, size_), add_biases(); }
+  void score(const A* x) {
+    dot(x, 0, size_);
+    add_biases();
+  }
   void dot(const A* x, int64_t begin, int64_t end) {
     dot_rows(x, rows_.data() + begin, end - begin, table_.features, values() + begin);
   }

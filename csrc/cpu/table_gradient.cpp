@@ -1,14 +1,25 @@
 // A table's gradient: sort the terms by row, then sum each row's in order. No atomics, so it repeats exactly.
 #include "cpu/rows.h"
 
-#include <bit>
+#include <memory>
+#include <span>
 
 #include "common/random.h"
 
 namespace torch_ops {
 namespace {
 
-int bits_for(int64_t count) { return std::bit_width(uint64_t(std::max<int64_t>(count, 1) - 1)); }
+// The parts of SortedTerms::workspace.
+struct Workspace {
+  int64_t& touched;
+  uint64_t* keys;   // (terms,)
+  int64_t* starts;  // (terms + 1,): where each touched row begins in `keys`, and where the last one ends
+
+  Workspace(const GradientTerms& terms, const SortedTerms& sorted)
+      : touched(*sorted.workspace),
+        keys(reinterpret_cast<uint64_t*>(sorted.workspace + 1)),
+        starts(sorted.workspace + 1 + terms.count()) {}
+};
 
 // A stable radix sort of `keys` into `sorted`, on `bits` bits from `low_bit` up. It overwrites `keys`.
 void radix_sort(uint64_t* keys, uint64_t* sorted, int64_t count, int low_bit, int bits) {
@@ -44,59 +55,89 @@ std::vector<int64_t> part_bounds(RowIds rows, int64_t table_rows) {
   return bounds;
 }
 
-// Sorts the terms of rows [low, high) into their place in `sorted.keys`. Returns where each touched row
-// begins, and then where the last one ends.
-std::vector<int64_t> sort_part(const GradientTerms& terms, int64_t table_rows, int64_t low, int64_t high,
-                               const SortedTerms& sorted) {
-  const auto [ids, examples, width] = terms.rows;
-  const int column_bits = sorted.column_bits, term_bits = sorted.term_bits;
-  const std::unique_ptr<uint64_t[]> keys(new uint64_t[examples * width + terms.whole_count + 1]);
-  int64_t count = 0, before = 0;
-  const auto add = [&](int64_t id, uint64_t term) SIMD_LAMBDA {
-    if (uint64_t(id) + 1 > uint64_t(table_rows)) raise_index_error("ids", id, table_rows);
-    keys[count] = uint64_t(id) << term_bits | term;
-    count += uint64_t(id - low) < uint64_t(high - low), before += uint64_t(id) < uint64_t(low);
-  };
-  for (int64_t n = 0; n < examples; ++n) {
-    for (int64_t j = 0; j < width; ++j) add(ids[n * width + j], n << column_bits | j);
-  }
-  for (int64_t k = 0; k < terms.whole_count; ++k) add(terms.whole_ids[k], (examples + k) << column_bits);
-  uint64_t* const place = sorted.keys.get() + before;
-  radix_sort(keys.get(), place, count, term_bits, bits_for(high));
+// The keys of a range of rows, once they are sorted into their place.
+struct Part {
+  int64_t begin, end, touched;
+};
 
-  int64_t touched = count > 0;  // `keys` is free again, and collects the starts.
-  keys[0] = before;
-  for (int64_t i = 1; i < count; ++i)
-    keys[touched] = before + i, touched += (place[i] ^ place[i - 1]) >> term_bits != 0;
-  keys[touched] = before + count;
-  return {keys.get(), keys.get() + touched + 1};
+Part sort_part(const GradientTerms& terms, const SortedTerms sorted, int64_t low, int64_t high) {
+  const auto [ids, examples, width] = terms.rows;
+  // Only the pages that this part's keys fill are ever touched.
+  const std::unique_ptr<uint64_t[]> keys(new uint64_t[terms.count() + 1]);
+  int64_t count = 0, before = 0;
+  const auto add = [&](int64_t id, int64_t n, int64_t j) SIMD_LAMBDA {
+    if (uint64_t(id) + 1 > uint64_t(sorted.table_rows)) raise_index_error("ids", id, sorted.table_rows);
+    keys[count] = sorted.key(id, n, j);
+    count += uint64_t(id - low) < uint64_t(high - low);
+    before += uint64_t(id) < uint64_t(low);
+  };
+  if (width == 1) {
+    for (int64_t n = 0; n < examples; ++n) add(ids[n], n, 0);
+  } else {
+    for (int64_t n = 0; n < examples; ++n) {
+      for (int64_t j = 0; j < width; ++j) add(ids[n * width + j], n, j);
+    }
+  }
+  for (int64_t k = 0; k < terms.whole_count; ++k) add(terms.whole_ids[k], examples + k, 0);
+  uint64_t* const place = Workspace(terms, sorted).keys + before;
+  radix_sort(keys.get(), place, count, sorted.term_bits, bits_for(high));
+
+  int64_t touched = count > 0;
+  for (int64_t i = 1; i < count; ++i) touched += sorted.row_of(place[i] ^ place[i - 1]) != 0;
+  return {before, before + count, touched};
+}
+
+void find_starts(const uint64_t* keys, const SortedTerms sorted, Part part, int64_t* starts) {
+  if (part.touched) starts[0] = part.begin;
+  for (int64_t i = part.begin + 1, found = 1; found < part.touched; ++i) {
+    starts[found] = i;
+    found += sorted.row_of(keys[i] ^ keys[i - 1]) != 0;
+  }
 }
 
 }  // namespace
 
-SortedTerms sort_terms(const GradientTerms& terms, int64_t table_rows) {
-  const int column_bits = bits_for(terms.rows.width);
-  const int term_bits = column_bits + bits_for(terms.rows.examples + terms.whole_count);
-  check_value(term_bits + bits_for(table_rows) < 64, "the batch is too large for a table of so many rows");
-  SortedTerms sorted{{}, {}, column_bits, term_bits};
-  sorted.keys.reset(new uint64_t[terms.rows.examples * terms.rows.width + terms.whole_count]);
+int64_t sorting_workspace(const GradientTerms& terms, Dtype) { return 2 * terms.count() + 2; }
 
-  const std::vector<int64_t> bounds = part_bounds(terms.rows, table_rows);
-  std::vector<std::vector<int64_t>> starts(bounds.size() - 1);
-  parallel_for(starts.size(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i)
-      starts[i] = sort_part(terms, table_rows, bounds[i], bounds[i + 1], sorted);
+void sort_terms(const GradientTerms& terms, const SortedTerms& sorted) {
+  const Workspace space(terms, sorted);
+  const std::vector<int64_t> bounds = part_bounds(terms.rows, sorted.table_rows);
+  parallel_for(terms.source_rows ? terms.rows.examples : 0, grain_for(1), [&](int64_t begin, int64_t end) {
+    const int64_t limit = terms.source_count;
+    for (const int64_t row : std::span(terms.source_rows + begin, end - begin))
+      check_id("source_rows", row, limit);
   });
-  sorted.starts = std::move(starts[0]);
-  for (size_t i = 1; i < starts.size(); ++i)
-    sorted.starts.insert(sorted.starts.end(), starts[i].begin() + 1, starts[i].end());
-  return sorted;
+  std::vector<Part> parts(bounds.size() - 1);
+  parallel_for(parts.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) parts[i] = sort_part(terms, sorted, bounds[i], bounds[i + 1]);
+  });
+  std::vector<int64_t> slots{0};
+  for (const Part& part : parts) slots.push_back(slots.back() + part.touched);
+  parallel_for(parts.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) find_starts(space.keys, sorted, parts[i], space.starts + slots[i]);
+  });
+  space.touched = slots.back();
+  space.starts[space.touched] = parts.back().end;
+}
+
+int64_t slots_without_waiting(const GradientTerms& terms, const SortedTerms& sorted) {
+  return Workspace(terms, sorted).touched;
+}
+
+bool ascend_strictly(const int64_t* ids, int64_t count, int64_t table_rows, bool) {
+  bool ascends = true;
+  for (int64_t i = 0; i < count; ++i) {
+    check_id("a sparse gradient's indices", ids[i], table_rows);
+    ascends &= i == 0 || ids[i - 1] < ids[i];
+  }
+  return ascends;
 }
 
 void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRows result) {
-  const auto& starts = sorted.starts;
-  const int64_t touched = starts.size() - 1, features = terms.features;
-  const auto row_of = [&](int64_t slot) { return int64_t(sorted.keys[starts[slot]] >> sorted.term_bits); };
+  const Workspace space(terms, sorted);
+  const int64_t *const starts = space.starts, touched = space.touched, features = terms.features;
+  if (sorted.is_sparse && !touched) return;
+  const auto row_of = [&](int64_t slot) { return sorted.row_of(space.keys[starts[slot]]); };
 
   // Threads get equal work, not equal numbers of rows: a tree's root has a term for every example.
   // Writing a row costs about as much as adding four, and zeroing one as much as adding two.
@@ -105,12 +146,9 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
     return starts[slot] + 4 * slot + 2 * zeroed;
   };
   const auto slot_at = [&](int64_t work) {
-    int64_t low = 0, high = touched;
-    while (low < high) {
-      const int64_t middle = (low + high) / 2;
-      work_before(middle) < work ? low = middle + 1 : high = middle;
-    }
-    return low;
+    const int64_t* const found = std::partition_point(
+        starts, starts + touched, [&](const int64_t& start) { return work_before(&start - starts) < work; });
+    return found - starts;
   };
   const int64_t work = work_before(touched) + 1;
 
@@ -130,16 +168,18 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
         // The terms of many rows are fetched in one loop, where their cache misses overlap.
         const int64_t batch_end = std::min(slot + 64, last), first = starts[slot],
                       count = starts[batch_end] - first;
-        if (count > int64_t(sources.size()))
-          sources.resize(2 * count), weights.resize(2 * count), biases.resize(2 * count);
+        if (count > int64_t(sources.size())) {
+          sources.resize(2 * count);
+          weights.resize(2 * count);
+          biases.resize(2 * count);
+        }
         const GradientTerms local = terms;
-        const int column_bits = sorted.column_bits;
-        const uint64_t name_mask = (uint64_t(1) << sorted.term_bits) - 1,
-                       column_mask = (uint64_t(1) << column_bits) - 1;
+        const SortedTerms order = sorted;
         for (int64_t i = 0; i < count; ++i) {
-          const uint64_t name = sorted.keys[first + i] & name_mask;
-          const auto term = local.term<A>(name >> column_bits, name & column_mask);
-          sources[i] = term.source, weights[i] = term.weight, biases[i] = term.bias;
+          const auto term = order.term_of<A>(local, space.keys[first + i]);
+          sources[i] = term.source;
+          weights[i] = term.weight;
+          biases[i] = term.bias;
         }
         for (; slot < batch_end; ++slot) {
           const int64_t from = starts[slot] - first, size = starts[slot + 1] - starts[slot],

@@ -1,12 +1,59 @@
 #include "ops/rows.h"
 
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
-#if TORCH_OPS_CUDA_KERNELS
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
-#endif
+
+#include <mutex>
+#include <unordered_map>
 
 namespace torch_ops {
+namespace {
+
+// The memory of the sparse gradients that were made here and are still alive. Autograd drops a gradient's
+// `is_coalesced` when it stores it, and without this record every step would sort the indices again.
+class OwnStorages {
+ public:
+  void add(const Tensor& tensor) {
+    if (!tensor.numel()) return;  // PyTorch adds to an empty gradient by growing its storage.
+    const std::lock_guard lock(mutex_);
+    if (storages_.size() >= limit_) {
+      std::erase_if(storages_, [](const auto& entry) { return entry.second.expired(); });
+      limit_ = 2 * storages_.size() + 16;
+    }
+    storages_.emplace(tensor.storage().unsafeGetStorageImpl(), tensor.storage().getWeakStorageImpl());
+  }
+
+  bool contains(const Tensor& tensor) {
+    const std::lock_guard lock(mutex_);
+    return tensor.has_storage() && tensor.is_contiguous() &&
+           storages_.contains(tensor.storage().unsafeGetStorageImpl());
+  }
+
+ private:
+  std::mutex mutex_;
+  // A weak reference frees the data, but keeps the address from going to another storage.
+  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
+  size_t limit_ = 0;
+};
+
+OwnStorages& own_storages = *new OwnStorages;  // Never destroyed, since PyTorch may have gone by then.
+
+Tensor allocate_own(at::IntArrayRef shape, at::ScalarType type, const Tensor& on_device_of) {
+  Tensor tensor = allocate(shape, type, on_device_of);
+  own_storages.add(tensor);
+  return tensor;
+}
+
+// Sorts, and returns the workspace that `sorted` points to.
+Tensor sort_in_workspace(const GradientTerms& terms, SortedTerms& sorted, at::ScalarType type,
+                         const Tensor& here) {
+  const Dtype sum_dtype = type == at::kDouble ? Dtype::float64 : Dtype::float32;
+  Tensor workspace = allocate({sorting_workspace(terms, sum_dtype)}, at::kLong, here);
+  sorted.workspace = write_pointer<int64_t>(workspace);
+  sort_terms(terms, sorted);
+  return workspace;
+}
+
+}  // namespace
 
 Table checked_table(const Tensor& weight, const OptionalTensor& bias, const Tensor& on_device_of) {
   const Dtype dtype = float_dtype("weight", weight);
@@ -36,39 +83,28 @@ std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::Tensor
   TORCH_CHECK_VALUE(layout.table_rows >= 0 && layout.bias_dim >= 0 && layout.bias_dim <= 2,
                     "invalid table shape");
   const Tensor& here = ids[0];
-#if TORCH_OPS_CUDA_KERNELS
-  const Tensor all_ids = ids.size() == 1 ? here.flatten() : at::cat({here.flatten(), ids[1]});
-  const auto [sorted_ids, order] = all_ids.sort(std::optional(true), 0);
-  const int64_t count = all_ids.numel();
-  Tensor ranks;
-  if (layout.sparse && count) {
-    ranks = sorted_ids.ne(at::constant_pad_nd(sorted_ids, {1, -1}, -1)).cumsum(0);
-  }
-  const int64_t touched = ranks.defined() ? ranks[count - 1].item<int64_t>() : 0;
-  const Tensor scratch = allocate({ceil_div(count, kTermsPerWarp), 2, terms.features + 1},
-                                  layout.type == at::kDouble ? at::kDouble : at::kFloat, here);
-  const DeviceSortedTerms sorted{read_pointer<int64_t>(sorted_ids), read_pointer<int64_t>(order),
-                                 read_pointer<int64_t>(ranks), count, write_pointer(scratch)};
-#else
-  const SortedTerms sorted = sort_terms(terms, layout.table_rows);
-  const int64_t touched = sorted.starts.size() - 1;
-#endif
+  SortedTerms sorted(terms, layout.table_rows, layout.sparse);
+  const Tensor workspace = sort_in_workspace(terms, sorted, layout.type, here);
+  const int64_t slots = layout.sparse ? workspace[0].item<int64_t>() : layout.table_rows;
 
-  const int64_t slots = layout.sparse ? touched : layout.table_rows;
   const auto bias_shape = [&](int64_t rows) {
     return layout.bias_dim == 2 ? at::DimVector{rows, 1} : at::DimVector{layout.bias_dim ? rows : 0};
   };
-  Tensor weight = allocate({slots, terms.features}, layout.type, here);
-  Tensor bias = allocate(bias_shape(slots), layout.type, here);
-  const Tensor indices = layout.sparse ? allocate({1, slots}, at::kLong, here) : Tensor();
+  const auto allocate_values = layout.sparse ? allocate_own : allocate;
+  Tensor weight = allocate_values({slots, terms.features}, layout.type, here);
+  Tensor bias = allocate_values(bias_shape(slots), layout.type, here);
+  const Tensor indices = layout.sparse ? allocate_own({1, slots}, at::kLong, here) : Tensor();
   // The bias gets indices of its own, since PyTorch may add a later gradient to either in place.
   const Tensor bias_indices =
-      layout.sparse && layout.bias_dim ? allocate({1, slots}, at::kLong, here) : Tensor();
-  const GradientRows result{float_dtype("dtype", weight),    layout.table_rows,
-                            write_pointer(weight),           layout.bias_dim ? write_pointer(bias) : nullptr,
-                            write_pointer<int64_t>(indices), write_pointer<int64_t>(bias_indices)};
-  if (TORCH_OPS_CUDA_KERNELS && !layout.sparse) weight.zero_(), bias.zero_();
-  if (slots || !layout.sparse) sum_terms(terms, sorted, result);
+      layout.sparse && layout.bias_dim ? allocate_own({1, slots}, at::kLong, here) : Tensor();
+  sum_terms(terms, sorted,
+            {.dtype = float_dtype("dtype", weight),
+             .table_rows = layout.table_rows,
+             .weight = write_pointer(weight),
+             .bias = layout.bias_dim ? write_pointer(bias) : nullptr,
+             .ids = write_pointer<int64_t>(indices),
+             .bias_ids = write_pointer<int64_t>(bias_indices),
+             .slots = slots});
   if (!layout.sparse) return {weight, bias};
 
   const auto coo = [](at::IntArrayRef shape, const Tensor& indices, const Tensor& values) {
@@ -106,18 +142,75 @@ Tensor weighted_row_sums_op(const Tensor& weight, const Tensor& ids, const Tenso
   return sums;
 }
 
+Tensor checked_sources(const Tensor& sources, at::ScalarType table_type) {
+  check_tensor("sources", sources, sources.scalar_type(), {-1, -1}, sources);
+  return sources.to(table_type == at::kDouble ? at::kDouble : at::kFloat).contiguous();
+}
+
 std::tuple<Tensor, Tensor> table_gradient_op(const Tensor& sources, const Tensor& ids,
                                              const OptionalTensor& weights, int64_t table_rows,
                                              at::ScalarType type, int64_t bias_dim, bool sparse) {
   const CallScope scope(sources);
-  const auto sum_type = type == at::kDouble ? at::kDouble : at::kFloat;
-  check_tensor("sources", sources, sources.scalar_type(), {-1, -1}, sources);
-  const Tensor x = sources.to(sum_type).contiguous();
+  const Tensor x = checked_sources(sources, type);
   const Tensor rows = checked_contiguous("ids", ids, at::kLong, {x.size(0), -1}, x);
-  const Tensor factors = checked_contiguous("weights", weights, sum_type, rows.sizes(), x);
-  return table_gradient({row_ids(rows), read_pointer(factors), nullptr, read_pointer(x), x.size(1)}, {rows},
-                        {table_rows, type, bias_dim, sparse});
+  const Tensor factors = checked_contiguous("weights", weights, x.scalar_type(), rows.sizes(), x);
+  const GradientTerms terms{.rows = row_ids(rows),
+                            .weights = read_pointer(factors),
+                            .sources = read_pointer(x),
+                            .features = x.size(1)};
+  return table_gradient(terms, {rows}, {table_rows, type, bias_dim, sparse});
 }
+
+Tensor ragged_table_gradient_op(const Tensor& sources, const Tensor& ids, const Tensor& source_rows,
+                                const OptionalTensor& weights, int64_t table_rows, at::ScalarType type,
+                                bool sparse) {
+  const CallScope scope(sources);
+  const Tensor x = checked_sources(sources, type);
+  const Tensor rows = checked_contiguous("ids", ids, at::kLong, {-1}, x);
+  const Tensor owners = checked_contiguous("source_rows", source_rows, at::kLong, rows.sizes(), x);
+  const Tensor factors = checked_contiguous("weights", weights, x.scalar_type(), rows.sizes(), x);
+  const GradientTerms terms{.rows = {read_pointer<int64_t>(rows), rows.size(0), 1},
+                            .weights = read_pointer(factors),
+                            .sources = read_pointer(x),
+                            .features = x.size(1),
+                            .source_rows = read_pointer<int64_t>(owners),
+                            .source_count = x.size(0)};
+  return std::get<0>(table_gradient(terms, {rows}, {table_rows, type, /*bias_dim=*/0, sparse}));
+}
+
+std::vector<Tensor> summed_rows_op(const Tensor& values, const Tensor& indices, int64_t table_rows,
+                                   bool is_coalesced) {
+  const CallScope scope(values);
+  float_dtype("values", values);
+  TORCH_CHECK_VALUE(values.dim() > 0 && table_rows >= 0, "a sparse gradient must have rows");
+  check_tensor("values", values, values.scalar_type(), values.sizes(), values);
+  const int64_t count = values.size(0);
+  const Tensor ids = checked_contiguous("indices", indices, at::kLong, {1, count}, values);
+  const bool is_promised = is_coalesced || own_storages.contains(ids);
+  if (count == 0 || ascend_strictly(read_pointer<int64_t>(ids), count, table_rows, is_promised)) return {};
+
+  const auto type = accumulator_type(values);
+  const Tensor sources = values.to(type).contiguous();
+  const GradientTerms terms{.rows = {read_pointer<int64_t>(ids), count, 1},
+                            .sources = read_pointer(sources),
+                            .features = values.numel() / count,
+                            .ids_may_be_absent = false};
+  SortedTerms sorted(terms, table_rows, /*is_sparse=*/true);
+  const Tensor workspace = sort_in_workspace(terms, sorted, type, values);
+  at::DimVector shape(values.sizes());
+  shape[0] = slots_without_waiting(terms, sorted);
+  const Tensor sums = allocate_own(shape, type, values),
+               summed_ids = allocate_own({1, shape[0]}, at::kLong, values);
+  sum_terms(terms, sorted,
+            {.dtype = float_dtype("values", sums),
+             .table_rows = table_rows,
+             .weight = write_pointer(sums),
+             .ids = write_pointer<int64_t>(summed_ids),
+             .slots = shape[0]});
+  return {summed_ids, sums};
+}
+
+bool is_engines_own_op(const Tensor& values) { return own_storages.contains(values); }
 
 }  // namespace
 
@@ -125,6 +218,9 @@ TORCH_OPS_KERNELS(m) {
   m.impl("_row_logits", &row_logits_op);
   m.impl("_weighted_row_sums", &weighted_row_sums_op);
   m.impl("_table_gradient", &table_gradient_op);
+  m.impl("_ragged_table_gradient", &ragged_table_gradient_op);
+  m.impl("_summed_rows", &summed_rows_op);
+  m.impl("_is_engines_own", &is_engines_own_op);
 }
 
 }  // namespace torch_ops

@@ -24,8 +24,8 @@ struct GradientLayout {
   bool sparse;
 };
 
-// The gradients of weight and bias. `ids` are the terms' ids as tensors, in order, for CUDA to sort.
-// There, a sparse gradient waits for the device once, to learn its size.
+// The gradients of weight and bias, on the device of `ids`. On CUDA, sparse ones wait for the device once, to
+// learn their size.
 std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::TensorList ids,
                                           GradientLayout layout);
 

@@ -9,10 +9,18 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from . import shards
 
+count = 0  # of all resizes so far, which spares optimizers a look at each parameter in each step
+
+
+def former_rows(parameter: Tensor) -> tuple[int, ...]:
+    """The parameter's number of rows before each of its resizes, in order."""
+    return vars(parameter).get("_former_rows", ())
+
 
 def replace_rows(parameter: Tensor, data: Tensor) -> None:
     """Makes `data` the parameter's values, and drops its gradient."""
-    former_rows = vars(parameter).get("_former_rows", set()) | {parameter.shape[0]}
+    global count
+    history = (*former_rows(parameter), parameter.shape[0])
     parameter.grad = None
     if shards.is_dtensor(parameter):
         torch.utils.swap_tensors(parameter, nn.Parameter(data, parameter.requires_grad))
@@ -21,8 +29,9 @@ def replace_rows(parameter: Tensor, data: Tensor) -> None:
         parameter.data = data.new_empty(0, dtype=torch.complex64)
         parameter.data = data
         torch.autograd.graph.increment_version(parameter)
-    if former_rows := former_rows - {data.shape[0]}:
-        vars(parameter)["_former_rows"] = former_rows
+    if len({*history, data.shape[0]}) > 1:
+        vars(parameter)["_former_rows"] = history
+        count += 1
         _watch_optimizers()
 
 
@@ -36,10 +45,10 @@ def _refuse_stale_state(optimizer: Optimizer, *_: Any) -> None:
     if getattr(optimizer, "follows_resized_tables", False):
         return
     for parameter, state in optimizer.state.items():
-        if not (former_rows := getattr(parameter, "_former_rows", None)):
+        if not isinstance(parameter, Tensor) or not (sizes := former_rows(parameter)):
             continue
         for value in state.values():
-            if isinstance(value, Tensor) and value.dim() and value.shape[0] in former_rows:
+            if isinstance(value, Tensor) and value.dim() and value.shape[0] in set(sizes) - {len(parameter)}:
                 raise RuntimeError(
                     f"a table was resized from {value.shape[0]} to {parameter.shape[0]} rows under this "
                     f"{type(optimizer).__name__}. Make a new optimizer, or use one of torch_ops.optim, "

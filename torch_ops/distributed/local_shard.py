@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
-from .._core.private import sparse_rows
-from .exchange import held_rows
+from .._core.private import sparse_parts, sparse_rows, will_run_in_this_backward
+from .._core.shards import held_rows
 
 # The live graph nodes that will give their table a dense gradient.
 _dense_uses: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -23,7 +23,7 @@ def from_shard(shard: Tensor, rows: int, mesh: DeviceMesh) -> DTensor:
 def _ends_up_dense(table: Tensor) -> bool:
     """Autograd cannot add a sparse gradient to a DTensor, so all of a table's must have one layout."""
     return isinstance(table.grad, DTensor) or any(
-        node.table is table and torch._C._will_engine_execute_node(node) for node in _dense_uses
+        node.table is table and will_run_in_this_backward(node) for node in _dense_uses
     )
 
 
@@ -42,13 +42,12 @@ class _LocalShard(torch.autograd.Function):
         rows = table.shape[0]
         first = held_rows(rows, mesh).start
         if grad.is_sparse and not _ends_up_dense(table):
-            indices, values = grad._indices() + first, grad._values() / mesh.size()
-            return sparse_rows(indices, values, table.shape), None
+            indices, values = sparse_parts(grad)
+            return sparse_rows(indices + first, values / mesh.size(), table.shape), None
         if (earlier := table.grad) is not None and earlier.is_sparse:
-            shard = earlier._values().new_zeros(grad.shape)
-            table.grad = from_shard(
-                shard.index_add_(0, earlier._indices()[0] - first, earlier._values()), rows, mesh
-            )
+            indices, values = sparse_parts(earlier)
+            shard = values.new_zeros(grad.shape).index_add_(0, indices[0] - first, values)
+            table.grad = from_shard(shard, rows, mesh)
         return from_shard(grad.to_dense().div_(mesh.size()), rows, mesh), None
 
 

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._core.checks import accumulator_dtype
-from .._core.private import sparse_rows
+from .._core.private import sparse_parts, sparse_rows
 from ..ops.rows import table_gradient
-from ..optim.gradients import gradient_rows
+from ..ops.summed_rows import gradient_rows
 
 # What a rank announces for a table in place of its number of rows.
 NO_GRADIENT, DENSE, RESTING = -1, -2, -3
@@ -48,7 +48,7 @@ class _Message:
 
 
 def average_gradients(
-    tables: Sequence[Tensor], group: dist.ProcessGroup, is_resting: bool = False, counts_resting: bool = True
+    tables: Sequence[Tensor], group: dist.ProcessGroup, *, is_resting: bool, counts_resting: bool
 ) -> None:
     """Replaces each table's gradient by the mean over ranks, with the same bits on all of them.
 
@@ -56,17 +56,17 @@ def average_gradients(
     of batches, only takes part in the exchange.
     """
     grads = [None if is_resting else table.grad for table in tables]
-    rows = [None if grad is None else gradient_rows(table, grad, False) for table, grad in zip(tables, grads)]
+    rows = [None if grad is None else gradient_rows(table, grad) for table, grad in zip(tables, grads)]
     absent = RESTING if is_resting else NO_GRADIENT
     own = [absent if each is None else DENSE if each[0] is None else len(each[1]) for each in rows]
     announced = _all_gather(torch.tensor(own, device=tables[0].device), [len(own)] * group.size(), group)
     by_table = torch.stack(announced, 1).tolist()
-    share = 1 / (group.size() - (0 if counts_resting else by_table[0].count(RESTING)))
+    scale = 1 / (group.size() - (0 if counts_resting else by_table[0].count(RESTING)))
 
     averages, sparse = {}, []
     for index, (table, grad, counts) in enumerate(zip(tables, grads, by_table)):
         if DENSE in counts:
-            averages[index] = (torch.zeros_like(table) if grad is None else grad.to_dense()) * share
+            averages[index] = (torch.zeros_like(table) if grad is None else grad.to_dense()) * scale
             dist.all_reduce(averages[index], group=group)
         elif max(counts) >= 0:
             sparse.append(index)
@@ -85,7 +85,7 @@ def average_gradients(
         received = [message.views(data) for message, data in zip(messages, _all_gather(sent, sizes, group))]
         parts = [torch.cat(from_each_rank) for from_each_rank in zip(*received)]
         for index, ids, values in zip(sparse, parts[::2], parts[1::2]):
-            averages[index] = _scaled_sum(tables[index], ids, values, share)
+            averages[index] = _scaled_sum(tables[index], ids, values, scale)
     if not is_resting:
         for index, average in averages.items():
             tables[index].grad = average
@@ -94,6 +94,6 @@ def average_gradients(
 def _scaled_sum(table: Tensor, ids: Tensor, values: Tensor, scale: float) -> Tensor:
     sources = values.view(len(ids), math.prod(table.shape[1:]))
     scales = values.new_full((len(ids), 1), scale, dtype=accumulator_dtype(table.dtype))
-    sums = table_gradient(sources, ids[:, None], scales, len(table), table.dtype, 0, True)[0]
-    values = sums._values().view(sums._nnz(), *table.shape[1:])
-    return sparse_rows(sums._indices(), values, table.shape, is_coalesced=True)
+    sums, _ = table_gradient(sources, ids[:, None], scales, len(table), table.dtype, bias_dim=0, sparse=True)
+    indices, values = sparse_parts(sums)
+    return sparse_rows(indices, values.view(len(values), *table.shape[1:]), table.shape, is_coalesced=True)

@@ -85,6 +85,19 @@ def _group_by_row(ids: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
+def aten_row_sums(sources: Tensor, ids: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The distinct ones of the checked, 1-D `ids`, and for each the sum of its `sources`."""
+    order, touched, starts = _group_by_row(ids, rows)
+    return touched, _bag_sums(sources.contiguous(), order, starts, None)
+
+
+def _as_gradient(sums: Tensor, touched: Tensor, rows: int, dtype: torch.dtype, sparse: bool) -> Tensor:
+    values, shape = sums.to(dtype), (rows, *sums.shape[1:])
+    if sparse:
+        return sparse_rows(touched[None].clone(), values, shape, is_coalesced=True)
+    return values.new_zeros(shape).index_copy_(0, touched, values)
+
+
 def _aten_table_gradient(
     sources: Tensor,
     ids: Tensor,
@@ -98,19 +111,29 @@ def _aten_table_gradient(
     order, touched, starts = _group_by_row(checked_ids(ids, rows, -1, "ids"), rows)
     factors = None if weights is None else weights.detach().take(order)
     examples = order // ids.shape[1] if ids.shape[1] > 1 else order
-
-    def spread(values: Tensor) -> Tensor:
-        values, shape = values.to(dtype), (rows, *values.shape[1:])
-        if sparse:
-            indices = touched[None].clone()
-            return sparse_rows(indices, values, shape, is_coalesced=True)
-        return values.new_zeros(shape).index_copy_(0, touched, values)
-
-    grad_weight = spread(_bag_sums(sources, examples, starts, factors))
+    grad_weight = _as_gradient(_bag_sums(sources, examples, starts, factors), touched, rows, dtype, sparse)
     if not bias_dim:
         return grad_weight, sources.new_empty(0, dtype=dtype)
     bias_sums = _bag_sums(sources.new_ones(len(sources), 1), examples, starts, factors)
-    return grad_weight, spread(bias_sums if bias_dim == 2 else bias_sums[:, 0])
+    return grad_weight, _as_gradient(
+        bias_sums if bias_dim == 2 else bias_sums[:, 0], touched, rows, dtype, sparse
+    )
+
+
+def _aten_ragged_table_gradient(
+    sources: Tensor,
+    ids: Tensor,
+    source_rows: Tensor,
+    weights: Tensor | None,
+    rows: int,
+    dtype: torch.dtype,
+    sparse: bool,
+) -> Tensor:
+    sources = sources.detach().to(accumulator_dtype(dtype)).contiguous()
+    order, touched, starts = _group_by_row(checked_ids(ids, rows, -1, "ids"), rows)
+    factors = None if weights is None else weights.detach().take(order)
+    owners = checked_ids(source_rows.take(order), len(sources), None, "source_rows")
+    return _as_gradient(_bag_sums(sources, owners, starts, factors), touched, rows, dtype, sparse)
 
 
 def fake_table_gradient(
@@ -154,6 +177,16 @@ table_gradient = Kernel(
     aten=_aten_table_gradient,
 )
 
+# The same for bags of any length: row ids[m] gets weights[m] * sources[source_rows[m]]. There is no bias.
+ragged_table_gradient = Kernel(
+    "_ragged_table_gradient(Tensor sources, Tensor ids, Tensor source_rows, Tensor? weights, SymInt rows,"
+    " ScalarType dtype, bool sparse) -> Tensor",
+    fake=lambda sources, ids, source_rows, weights, rows, dtype, sparse: _fake_table_gradient(
+        sources, ids, weights, rows, dtype, bias_dim=0, sparse=sparse
+    )[0],
+    aten=_aten_ragged_table_gradient,
+)
+
 
 class _RowLogits(torch.autograd.Function):
     @staticmethod
@@ -174,7 +207,8 @@ class _RowLogits(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, ids, weight, bias = ctx.saved_tensors
         if needs_aten_backward():
-            args = (input, ids, weight, bias, ctx.may_be_absent, False)
+            sparse = False  # A sparse gradient cannot be differentiated.
+            args = (input, ids, weight, bias, ctx.may_be_absent, sparse)
             return backward_through(row_logits.aten, args, ctx.needs_input_grad, [grad])
         needs_input, _, needs_weight, needs_bias, _, _ = ctx.needs_input_grad
         grad_input = weighted_row_sums(weight, ids, grad).to(input.dtype) if needs_input else None
@@ -209,7 +243,9 @@ row_logits: Operator = Operator(
     " bool sparse) -> Tensor",
     _RowLogits,
     aten=aten_row_logits,
-    infer=lambda *args: _row_logits.op(*args[:-1]),
+    infer=lambda input, ids, weight, bias, may_be_absent, sparse: _row_logits.op(
+        input, ids, weight, bias, may_be_absent
+    ),
 )
 
 
@@ -234,14 +270,16 @@ class _LookupRows(torch.autograd.Function):
         table, ids = ctx.saved_tensors
         if needs_aten_backward():
             return backward_through(lookup_rows.aten, (table, ids, False), ctx.needs_input_grad, [grad])
-        layout = table.shape[0], table.dtype
+        layout = dict(rows=table.shape[0], dtype=table.dtype, sparse=ctx.sparse)
         if table.dim() == 2:
-            return table_gradient(grad, ids[:, None], None, *layout, 0, ctx.sparse)[0], None, None
-        column = grad[:, None]
-        return table_gradient(column[:, :0], ids[:, None], column, *layout, 1, ctx.sparse)[1], None, None
+            grad_table, _ = table_gradient(grad, ids[:, None], weights=None, bias_dim=0, **layout)
+        else:
+            column = grad[:, None]
+            _, grad_table = table_gradient(column[:, :0], ids[:, None], weights=column, bias_dim=1, **layout)
+        return grad_table, None, None
 
 
-def _aten_lookup_rows(table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+def aten_lookup_rows(table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
     return (
         _LookupRows.apply(table, ids, sparse)
         if sparse and not is_transformed()
@@ -253,6 +291,6 @@ def _aten_lookup_rows(table: Tensor, ids: Tensor, sparse: bool) -> Tensor:
 lookup_rows: Operator = Operator(
     "lookup_rows(Tensor table, Tensor ids, bool sparse) -> Tensor",
     _LookupRows,
-    aten=_aten_lookup_rows,
+    aten=aten_lookup_rows,
     infer=lambda table, ids, sparse: _dense_lookup(table, ids),
 )

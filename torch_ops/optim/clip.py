@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from .._core import shards
-from .._core.checks import HALVES
-from .._core.private import sparse_rows
-from .gradients import gradient_rows
+from .._core import private, shards
+from .._core.checks import HALVES, accumulator_dtype
+from .._core.ids import may_look
+from ..ops.summed_rows import gradient_rows, is_engines_own, summed_rows
+from .sharing import unshare_gradient
 
 
 def clip_grad_norm_(
@@ -21,8 +22,25 @@ def clip_grad_norm_(
 ) -> Tensor:
     """Scales all gradients so that their joint norm is at most `max_norm`, and returns the norm before.
 
-    As `torch.nn.utils.clip_grad_norm_`, but gradients may be sparse: repeated indices are summed before the
-    norm is taken, and halves are summed in float32. With sharded parameters, every rank must call it.
+    As `torch.nn.utils.clip_grad_norm_`, but gradients may be sparse. They stay so, and the norm is the one that
+    they would have if they were dense. With sharded parameters, every rank must call it.
+
+    Args:
+        parameters: one or several. Those without a gradient are passed over.
+        max_norm: the greatest norm to leave.
+        norm_type: the order of the norm: positive, or `inf`.
+        error_if_nonfinite: raises `RuntimeError`, and scales nothing, if the norm is infinite or NaN.
+
+    Returns:
+        A scalar tensor. It is float32 for half gradients.
+
+    Example:
+        >>> table = torch.nn.Embedding(9, 1, sparse=True)
+        >>> table(torch.tensor([0, 0, 0, 5, 5, 5, 5])).sum().backward()
+        >>> torch_ops.optim.clip_grad_norm_(table.parameters(), 1.0)
+        tensor(5.)
+        >>> table.weight.grad.to_dense()[[0, 5], 0]
+        tensor([0.6000, 0.8000])
     """
     max_norm, norm_type = float(max_norm), float(norm_type)
     if not max_norm >= 0:
@@ -36,69 +54,98 @@ def clip_grad_norm_(
 
 
 def _clip(params: list[Any], max_norm: float, norm_type: float, error_if_nonfinite: bool) -> Tensor:
-    scaled_in_place, replaced = [], []
+    dense, sparse = [], []
     whole: list[Tensor] = []
     by_sharding: dict[Any, list[Tensor]] = {}
+    claims: dict[int, int] = {}
     for param in params:
-        parts, is_dtensor = whole, shards.is_dtensor(param)
-        if is_dtensor:  # A rank takes part in the reduction even if it has no gradient.
+        parts = whole
+        if shards.is_dtensor(param):  # A rank takes part in the reduction even if it has no gradient.
             parts = by_sharding.setdefault((param.device_mesh, param.placements), [])
             parts.append(param.to_local().new_zeros(()))
-        if (grad := param.grad) is not None:
-            in_place = not grad.is_sparse or _owns_its_values(grad)
-            indices, values = gradient_rows(param, grad, is_dtensor)
-            parts.append(values)
-            if not grad.is_sparse:
-                scaled_in_place.append(shards.local(grad))
-            elif indices is not None and len(values) < grad._nnz() and not is_dtensor:
-                # Shorter, and so not padded. Keeping the sums saves the optimizer from taking them again.
-                replaced.append((grad, indices, values))
-            elif in_place:
-                scaled_in_place.append(grad._values())
-            else:
-                replaced.append((grad, grad._indices(), grad._values()))
+        if len(params) > 1:
+            unshare_gradient(param, claims)
+        if (grad := param.grad) is not None and grad.is_sparse:
+            sparse.append(_SparseGradient(grad, max_norm))
+            parts.append(sparse[-1].sums)
+        elif grad is not None:
+            dense.append(shards.local(grad))
+            parts.append(gradient_rows(param, grad)[1])
     for (mesh, placements), parts in by_sharding.items():
         whole.append(_over_ranks(_norm(parts, norm_type), mesh, placements, norm_type))
     total = _norm(whole, norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' total norm of order {norm_type} is non-finite: {total.item()}")
-    if total.is_cpu and total.item() + 1e-6 <= max_norm:
-        return total
-    scale = (max_norm / (total + 1e-6)).clamp_(max=1)
-    for device, grads in _grouped(scaled_in_place, lambda grad: grad.device).items():
-        torch._foreach_mul_(grads, scale.to(device))
-    for grad, indices, values in replaced:
-        values = (values * scale.to(values.device)).to(grad.dtype)
-        grad.data = sparse_rows(indices, values, grad.shape)
+
+    scale: Any = max_norm / ((total.item() if may_look(total) else total) + 1e-6)
+    if isinstance(scale, Tensor) or not scale >= 1:
+        _multiply([*dense, *(each.values_to_scale() for each in sparse)], scale)
+    for each in sparse:
+        each.store()
     return total
 
 
-_clip_eagerly = torch._disable_dynamo(_clip)
+_clip_eagerly = private.outside_the_compiler(_clip)
 
 
-def _owns_its_values(grad: Tensor) -> bool:
-    """Autograd gives the same memory to two embeddings whose outputs were added, and may expand one value."""
-    values = grad._values()
-    storage = values.untyped_storage()
-    return values.is_contiguous() and torch._C._storage_Use_Count(storage._cdata) == 3  # These two, and grad.
+class _SparseGradient:
+    """A gradient and its sums by index. It keeps those, so that the optimizer need not take them again."""
+
+    def __init__(self, grad: Tensor, max_norm: float) -> None:
+        self.grad = grad
+        self.indices, self.values = private.sparse_parts(grad)
+        if grad.sparse_dim() == 1:
+            summed = summed_rows(self.values, self.indices, grad.shape[0], grad.is_coalesced())
+        else:
+            summed = private.sparse_parts(grad.to(accumulator_dtype(grad.dtype), copy=True).coalesce())
+        self.sums = summed[1] if summed else self.values
+        may_overflow = grad.dtype is torch.float16 and max_norm > torch.finfo(torch.float16).max
+        self.is_new = bool(summed) and not may_overflow
+        if self.is_new:
+            self.indices, self.values = summed
+
+    def values_to_scale(self) -> Tensor:
+        """Values that PyTorch made may be expanded, or be the memory of a tensor that is not being clipped."""
+        if not (self.is_new or is_engines_own(self.values)):
+            self.values, self.is_new = self.values.clone(), True
+        return self.values
+
+    def store(self) -> None:
+        if self.is_new:
+            self.grad.data = private.sparse_rows(
+                self.indices, self.values.to(self.grad.dtype), self.grad.shape
+            )
 
 
-def _grouped(tensors: list[Tensor], key: Any) -> dict[Any, list[Tensor]]:
+def _grouped(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     groups: dict[Any, list[Tensor]] = {}
     for tensor in tensors:
-        groups.setdefault(key(tensor), []).append(tensor)
-    return groups
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    return groups.values()
+
+
+def _multiply(tensors: list[Tensor], scale: float | Tensor) -> None:
+    scale = scale.clamp_(max=1) if isinstance(scale, Tensor) else scale
+    for group in _grouped(tensors):
+        private.multiply_each_(group, scale.to(group[0].device) if isinstance(scale, Tensor) else scale)
 
 
 def _norm(tensors: list[Tensor], norm_type: float) -> Tensor:
     filled = [tensor for tensor in tensors if tensor.numel()]
     if not filled:
         return torch.zeros((), device=tensors[0].device if tensors else None)
-    norms = []
-    for (_, dtype), group in _grouped(filled, lambda tensor: (tensor.device, tensor.dtype)).items():
-        each = torch._foreach_norm(group, norm_type, dtype=torch.float32 if dtype in HALVES else None)
-        norms.append(torch.stack(each).to(filled[0].device))
-    return vector_norm(torch.cat(norms), norm_type)
+    norms = [_norm_of_group(group, norm_type).to(filled[0].device) for group in _grouped(filled)]
+    return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms), norm_type)
+
+
+def _norm_of_group(tensors: list[Tensor], norm_type: float) -> Tensor:
+    dtype = tensors[0].dtype
+    if norm_type == 2 and dtype in (torch.float32, torch.float64) and may_look(tensors[0]):
+        # PyTorch's norm runs on one thread of a CPU, and its dot product on all of them.
+        squares = sum(torch.dot(flat, flat).item() for flat in map(torch.flatten, tensors))
+        return torch.scalar_tensor(squares**0.5, dtype=dtype, device="cpu")
+    norms = private.norm_of_each(tensors, norm_type, torch.float32 if dtype in HALVES else None)
+    return vector_norm(torch.stack(list(norms)), norm_type)
 
 
 def _over_ranks(norm: Tensor, mesh: Any, placements: Any, norm_type: float) -> Tensor:

@@ -1,34 +1,57 @@
 """Makes a parameter's optimizer state, whose keys and shapes never depend on the layout of its gradient."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._core import shards
 from .._core.checks import FLOATS, HALVES, accumulator_dtype
-from .rules import PER_ELEMENT, ROWWISE_ADAGRAD, RULES, Rule
+from ..ops.update_rows import State
+
+# How many of a parameter's dimensions a state tensor has.
+PER_ELEMENT, PER_ROW, PER_PARAMETER = None, 1, 0
+# For each rule, the fields of `State` that it uses, with their keys in a `state_dict` and their dimensions.
+_FIELDS: dict[str, dict[str, tuple[str, int | None]]] = {
+    "sgd": {},
+    "momentum": dict(mean=("momentum_buffer", PER_ELEMENT)),
+    "adagrad": dict(squares=("sum", PER_ELEMENT)),
+    "rowwise_adagrad": dict(squares=("sum", PER_ROW)),
+    "adamw": dict(
+        mean=("exp_avg", PER_ELEMENT),
+        squares=("exp_avg_sq", PER_ELEMENT),
+        row_step=("row_step", PER_ROW),
+        step=("step", PER_PARAMETER),
+    ),
+}
 
 
-def _layout(rule: Rule, dtype: torch.dtype) -> list[tuple[str, int | None, torch.dtype]]:
-    state = rule.state | ({"remainder": PER_ELEMENT} if dtype in HALVES else {})
+class _Entry(NamedTuple):
+    field: str
+    key: str
+    dims: int | None
+    dtype: torch.dtype
+
+
+def _entries(rule: str, dtype: torch.dtype) -> list[_Entry]:
+    fields = _FIELDS[rule] | (dict(remainder=("remainder", PER_ELEMENT)) if dtype in HALVES else {})
     return [
-        (name, dims, torch.float32 if name.endswith("step") else accumulator_dtype(dtype))
-        for name, dims in state.items()
+        _Entry(field, key, dims, torch.float32 if key.endswith("step") else accumulator_dtype(dtype))
+        for field, (key, dims) in fields.items()
     ]
 
 
-_LAYOUTS = {(rule.code, dtype): _layout(rule, dtype) for rule in RULES for dtype in FLOATS}
+_ENTRIES = {(rule, dtype): _entries(rule, dtype) for rule in _FIELDS for dtype in FLOATS}
 
 
-def state_tensors(weight: Tensor, rule: Rule, state: dict[str, Any], is_dtensor: bool) -> list[Tensor] | None:
-    """This rank's state for its `weight`, in the kernels' order. None if any is missing or does not fit."""
-    layout = _LAYOUTS.get((rule.code, weight.dtype))
-    if layout is None:
+def local_state(weight: Tensor, rule: str, state: dict[str, Any], is_dtensor: bool) -> State | None:
+    """This rank's state for its `weight`. None if any is missing or does not fit."""
+    entries = _ENTRIES.get((rule, weight.dtype))
+    if entries is None:
         raise TypeError(f"a parameter must have dtype {' or '.join(map(str, FLOATS))}, got {weight.dtype}")
-    tensors, shape = [], weight.shape
-    for name, dims, dtype in layout:
-        tensor: Any = shards.local(state.get(name)) if is_dtensor else state.get(name)
+    tensors, shape = {}, weight.shape
+    for field, key, dims, dtype in entries:
+        tensor: Any = shards.local(state.get(key)) if is_dtensor else state.get(key)
         if not (
             isinstance(tensor, Tensor)
             and tensor.dtype is dtype
@@ -37,26 +60,41 @@ def state_tensors(weight: Tensor, rule: Rule, state: dict[str, Any], is_dtensor:
             and (tensor.is_cpu if weight.is_cpu else tensor.device == weight.device)
         ):
             return None
-        tensors.append(tensor)
-    return tensors
+        tensors[field] = tensor
+    return State(**tensors)
 
 
-def fitted_state(param: Tensor, rule: Rule, group: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
+def _starting_value(key: str, group: dict[str, Any]) -> float:
+    return group["initial_accumulator_value"] if key == "sum" else 0
+
+
+def fitted_state(param: Tensor, rule: str, group: dict[str, Any], old: dict[str, Any]) -> dict[str, Any]:
     """A complete copy of `old`, in the dtypes, on the device and in the shards that `param` needs."""
-    weight, state = shards.local(param), dict(old)
-    if rule is ROWWISE_ADAGRAD and shards.is_dtensor(param) and not shards.has_whole_rows(param):
+    weight, state = shards.local(param), {key: value for key, value in old.items() if key != "remainder"}
+    if rule == "rowwise_adagrad" and shards.is_dtensor(param) and not shards.has_whole_rows(param):
         raise ValueError("rowwise=True needs a parameter that is sharded by rows, as Shard(0)")
-    for name, dims, dtype in _layout(rule, param.dtype):
-        is_sharded = shards.is_dtensor(param) and dims != 0
+    if weight.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("take one step before capturing a graph, or each replay would reset the state")
+    for _, key, dims, dtype in _entries(rule, param.dtype):
+        is_sharded = shards.is_dtensor(param) and dims != PER_PARAMETER
         tensor = torch.empty(weight.shape[:dims], dtype=dtype, device=weight.device)
-        if old.get(name) is None:
-            tensor.fill_(group["initial_accumulator_value"] if name == "sum" else 0)
-        elif (saved := torch.as_tensor(old[name])).shape == param.shape[:dims]:
+        if old.get(key) is None:
+            tensor.fill_(_starting_value(key, group))
+        elif (saved := torch.as_tensor(old[key])).shape == param.shape[:dims]:
             tensor.copy_(shards.share_of(param, saved) if is_sharded else saved)
         else:
             raise ValueError(
-                f"state {name!r} must have shape {tuple(param.shape[:dims])}, got {tuple(saved.shape)}. "
-                "A parameter that has changed its shape needs a new optimizer."
+                f"state {key!r} must have shape {tuple(param.shape[:dims])}, got {tuple(saved.shape)}. "
+                "A parameter that has changed its shape other than by `resize` needs a new optimizer."
             )
-        state[name] = shards.sharded_like(param, tensor) if is_sharded else tensor
+        state[key] = shards.sharded_like(param, tensor) if is_sharded else tensor
     return state
+
+
+def resize_state(state: dict[str, Any], group: dict[str, Any], kept: int, rows: int) -> None:
+    """Keeps the state of the first `kept` rows, and adds fresh ones up to `rows`. Every rank must call it."""
+    for key, tensor in state.items():
+        if isinstance(tensor, Tensor) and tensor.dim():
+            # A new row has had none of the dense steps, so its count starts from zero too.
+            fill = -state["step"] if key == "row_step" else _starting_value(key, group)
+            state[key] = shards.resized(tensor, kept, rows, fill)

@@ -5,7 +5,6 @@
 
 namespace torch_ops {
 
-// In the order of torch_ops/optim/rules.py.
 enum class Rule { sgd, momentum, adagrad, rowwise_adagrad, adamw };
 
 struct RowUpdate {
@@ -14,7 +13,8 @@ struct RowUpdate {
   void* weight;  // (rows, features), with any strides
   int64_t rows, features, row_stride, column_stride;
 
-  const int64_t* ids;  // (count,), distinct, -1 for none. Null for a dense gradient, which has every row.
+  const int64_t*
+      ids;  // (count,), as the row engine sums them. Null for a dense gradient, which has every row.
   int64_t count;
   const void* gradient;   // (count, features)
   bool gradient_is_wide;  // whether it holds Acc<T> rather than T
@@ -26,6 +26,7 @@ struct RowUpdate {
   const float* step;     // dense steps, this one included
 
   double lr, weight_decay, beta1, beta2, eps;  // beta1 is also the momentum
+  const void* lr_pointer;                      // one Acc<T> that stands for `lr`, or null
 
   HOST_DEVICE int64_t id(int64_t slot) const { return ids ? ids[slot] : slot; }
 };
@@ -51,7 +52,7 @@ void dispatch(const RowUpdate& update, Body&& body) {
   });
 }
 
-// Reads and writes one element. The CPU has a twin for vectors.
+// Reads and writes one element. The CPU has a twin for vectors, and CUDA one for packs.
 template <class A>
 struct ScalarAccess {
   template <class T>
@@ -62,12 +63,22 @@ struct ScalarAccess {
   HOST_DEVICE void store(T* target, A value) const {
     *target = T(value);
   }
+  template <class T>
+  HOST_DEVICE A rounded(A value) const {
+    return A(T(value));
+  }
 };
 
-// What all elements of a row share: they move by rate * direction / (sqrt(squares) * root_scale + eps).
+// What all elements of a row share: they move by rate * mean / (sqrt(squares) * root_scale + eps).
 template <class X>
 struct RowFactors {
   X rate, root_scale;
+};
+
+// What a step reads at one place in a row. All are loaded first, so that the loads are in flight together.
+template <class X>
+struct Elements {
+  X weight, remainder, gradient, mean, squares;
 };
 
 // The arithmetic of one rule. `slot` numbers the gradient's rows, `id` the parameter's, and `d` the columns.
@@ -75,13 +86,16 @@ template <class T, Rule kRule>
 class RowStepper {
  public:
   using A = Acc<T>;
+  static constexpr bool kIsRounded = !std::is_same_v<T, A>;
+  static constexpr bool kHasMean = kRule == Rule::momentum || kRule == Rule::adamw;
+  static constexpr bool kHasSquares = kRule == Rule::adagrad || kRule == Rule::adamw;  // for each element
 
   // Differences from 1 are taken in double precision, before rounding.
   explicit RowStepper(const RowUpdate& update)
       : update(update),
         lr_(update.lr),
-        decay_(update.weight_decay),
         kept_(1 - update.lr * update.weight_decay),
+        decay_(update.weight_decay),
         beta1_(update.beta1),
         beta2_(update.beta2),
         rest1_(1 - update.beta1),
@@ -91,6 +105,13 @@ class RowStepper {
         eps_(update.eps) {}
 
   const RowUpdate update;
+
+  // A kernel calls this first, on its own copy.
+  HOST_DEVICE void read_lr() {
+    if (!update.lr_pointer) return;
+    lr_ = *static_cast<const A*>(update.lr_pointer);
+    kept_ = 1 - lr_ * decay_;
+  }
 
   HOST_DEVICE RowFactors<A> plain_factors() const { return {lr_, 1}; }
 
@@ -108,50 +129,69 @@ class RowStepper {
   // The row-wise accumulator after a step whose squared gradient sums to `sum`.
   HOST_DEVICE A accumulated(int64_t id, A sum) const { return squares()[id] + sum / A(update.features); }
   HOST_DEVICE RowFactors<A> rowwise_factors(A total) const { return {lr_ / (math::sqrt(total) + eps_), 1}; }
+  HOST_DEVICE A* mean() const { return static_cast<A*>(update.mean); }
   HOST_DEVICE A* squares() const { return static_cast<A*>(update.squares); }
 
   template <class Access>
-  HOST_DEVICE auto weight(Access access, int64_t id, int64_t d) const {
-    const auto rounded = access.load(weight_at(id, d));
-    if constexpr (kIsRounded) return rounded + access.load(update.remainder + id * update.features + d);
-    return rounded;
+  HOST_DEVICE auto load(Access access, int64_t slot, int64_t id, int64_t d) const {
+    const int64_t at = id * update.features + d, in_gradient = slot * update.features + d;
+    Elements<decltype(access.load(weight_at(id, d)))> loaded{access.load(weight_at(id, d))};
+    if constexpr (kIsRounded) loaded.remainder = access.load(update.remainder + at);
+    if constexpr (kHasMean) loaded.mean = access.load(mean() + at);
+    if constexpr (kHasSquares) loaded.squares = access.load(squares() + at);
+    loaded.gradient = kIsRounded && !update.gradient_is_wide
+                          ? access.load(static_cast<const T*>(update.gradient) + in_gradient)
+                          : access.load(static_cast<const A*>(update.gradient) + in_gradient);
+    return loaded;
+  }
+
+  template <class Access, class X>
+  HOST_DEVICE void store(Access access, int64_t id, int64_t d, const Elements<X>& stepped) const {
+    const int64_t at = id * update.features + d;
+    access.store(weight_at(id, d), stepped.weight);
+    if constexpr (kIsRounded) access.store(update.remainder + at, stepped.remainder);
+    if constexpr (kHasMean) access.store(mean() + at, stepped.mean);
+    if constexpr (kHasSquares) access.store(squares() + at, stepped.squares);
+  }
+
+  // A remainder that no longer rounds to the weight belongs to a value that has been overwritten.
+  template <class Access, class X>
+  HOST_DEVICE X precise_weight(Access access, const Elements<X>& old) const {
+    if constexpr (!kIsRounded) return old.weight;
+    const X precise = old.weight + old.remainder;
+    return access.template rounded<T>(precise) == old.weight ? precise : old.weight;
   }
 
   // Includes the weight decay, except for AdamW.
-  template <class Access>
-  HOST_DEVICE auto gradient(Access access, int64_t slot, int64_t id, int64_t d) const {
-    const int64_t at = slot * update.features + d;
-    const auto g = kIsRounded && !update.gradient_is_wide
-                       ? access.load(static_cast<const T*>(update.gradient) + at)
-                       : access.load(static_cast<const A*>(update.gradient) + at);
-    return kRule != Rule::adamw && decay_ != 0 ? g + decay_ * weight(access, id, d) : g;
+  template <class Access, class X>
+  HOST_DEVICE X gradient(Access access, const Elements<X>& old) const {
+    if (kRule == Rule::adamw || decay_ == 0) return old.gradient;
+    return old.gradient + decay_ * precise_weight(access, old);
   }
 
-  template <class Access>
-  HOST_DEVICE void step(Access access, int64_t slot, int64_t id, int64_t d, RowFactors<A> row) const {
-    const int64_t at = id * update.features + d;
-    A* const mean = static_cast<A*>(update.mean);
-    auto w = weight(access, id, d), direction = gradient(access, slot, id, d);
+  template <class Access, class X>
+  HOST_DEVICE Elements<X> step(Access access, const Elements<X>& old, RowFactors<A> row) const {
+    const X g = gradient(access, old);
+    Elements<X> next{precise_weight(access, old)};
+    X change = g;
     if constexpr (kRule == Rule::momentum) {
-      direction += beta1_ * access.load(mean + at);
-      access.store(mean + at, direction);
+      next.mean = g + beta1_ * old.mean;
+      change = next.mean;
     } else if constexpr (kRule == Rule::adagrad) {
-      const auto sum = access.load(squares() + at) + direction * direction;
-      access.store(squares() + at, sum);
-      direction /= math::sqrt(sum) + eps_;
+      next.squares = old.squares + g * g;
+      change = g / (math::sqrt(next.squares) + eps_);
     } else if constexpr (kRule == Rule::adamw) {
-      const auto m = beta1_ * access.load(mean + at) + rest1_ * direction;
-      const auto v = beta2_ * access.load(squares() + at) + rest2_ * direction * direction;
-      access.store(mean + at, m), access.store(squares() + at, v);
-      direction = m / (math::sqrt(v) * row.root_scale + eps_);
-      w *= kept_;
+      next.mean = beta1_ * old.mean + rest1_ * g;
+      next.squares = beta2_ * old.squares + rest2_ * g * g;
+      next.weight *= kept_;
+      change = next.mean / (math::sqrt(next.squares) * row.root_scale + eps_);
     }
-    w -= row.rate * direction;
-    access.store(weight_at(id, d), w);
+    next.weight -= row.rate * change;
     if constexpr (kIsRounded) {
-      const auto lost = w - access.load(weight_at(id, d));
-      access.store(update.remainder + at, lost * 0 == 0 ? lost : decltype(w){});  // An infinity stays one.
+      const X lost = next.weight - access.template rounded<T>(next.weight);
+      next.remainder = lost * 0 == 0 ? lost : X{};  // An infinity stays one.
     }
+    return next;
   }
 
   HOST_DEVICE T* weight_at(int64_t id, int64_t d) const {
@@ -159,8 +199,6 @@ class RowStepper {
   }
 
  private:
-  static constexpr bool kIsRounded = !std::is_same_v<T, A>;
-
   // For x <= 0, without the cancellation that would cost 1 - 0.999^t three digits.
   template <class X>
   static HOST_DEVICE X one_minus_exp(X x) {
@@ -168,7 +206,8 @@ class RowStepper {
     return 2 * half / (1 + half);
   }
 
-  const A lr_, decay_, kept_, beta1_, beta2_, rest1_, rest2_, log_beta1_, log_beta2_, eps_;
+  A lr_, kept_;
+  const A decay_, beta1_, beta2_, rest1_, rest2_, log_beta1_, log_beta2_, eps_;
 };
 
 }  // namespace torch_ops

@@ -1,6 +1,6 @@
 #include "vectors/simd.h"
 
-#include "common/optim.h"
+#include "common/update_rows.h"
 #include "cpu/parallel.h"
 
 namespace torch_ops {
@@ -16,6 +16,12 @@ struct VectorAccess {
   template <class T>
   SIMD_INLINE void store(T* target, simd::Vec<simd::Wide<T>> values) const {
     simd::store(target, values, lanes);
+  }
+  template <class T>
+  SIMD_INLINE auto rounded(simd::Vec<simd::Wide<T>> values) const {
+    T narrow[simd::kLanes<simd::Wide<T>>];
+    simd::store(narrow, values);
+    return simd::load(narrow);
   }
 };
 
@@ -36,26 +42,25 @@ SIMD_INLINE void prefetch(const RowStepper<T, kRule>& stepper, int64_t id) {
   if (uint64_t(id) >= uint64_t(update.rows)) return;
   const int64_t features = update.features, at = id * features;
   simd::prefetch_for_writing(stepper.weight_at(id, 0), features);
-  if (simd::kIsHalf<T>) simd::prefetch_for_writing(update.remainder + at, features);
-  if (kRule == Rule::momentum || kRule == Rule::adamw)
-    simd::prefetch_for_writing(static_cast<Acc<T>*>(update.mean) + at, features);
-  if (kRule == Rule::adagrad || kRule == Rule::adamw)
-    simd::prefetch_for_writing(stepper.squares() + at, features);
+  if (stepper.kIsRounded) simd::prefetch_for_writing(update.remainder + at, features);
+  if (stepper.kHasMean) simd::prefetch_for_writing(stepper.mean() + at, features);
+  if (stepper.kHasSquares) simd::prefetch_for_writing(stepper.squares() + at, features);
+  if (kRule == Rule::adamw) simd::prefetch_for_writing(update.row_step + id, 1);
   if (kRule == Rule::rowwise_adagrad) simd::prefetch_for_writing(stepper.squares() + id, 1);
 }
 
 template <class T, Rule kRule>
-SIMD_INLINE RowFactors<Acc<T>> accumulate_row(const RowStepper<T, kRule>& stepper, int64_t slot, int64_t id) {
+SIMD_INLINE Acc<T> squared_gradient(const RowStepper<T, kRule>& stepper, int64_t slot, int64_t id) {
   simd::Vec<Acc<T>> sums{};
   for_each_column<T>(stepper.update, [&](auto access, int64_t d) SIMD_LAMBDA {
-    const auto g = stepper.gradient(access, slot, id, d);
-    if constexpr (math::Scalar<decltype(g)>) {
+    const auto g = stepper.gradient(access, stepper.load(access, slot, id, d));
+    if constexpr (math::Scalar<std::remove_const_t<decltype(g)>>) {
       sums[0] += g * g;
     } else {
       sums += g * g;
     }
   });
-  return stepper.rowwise_factors(stepper.squares()[id] = stepper.accumulated(id, simd::sum(sums)));
+  return simd::sum(sums);
 }
 
 // Takes the stepper by value, so that the compiler knows that no store changes it.
@@ -71,9 +76,12 @@ void update_slots(const RowStepper<T, kRule> stepper, int64_t begin, int64_t end
     int64_t ids[kLanes];
     simd::Vec<A> steps{};
     for (int i = 0; i < count; ++i) {
-      if ((ids[i] = update.id(first + i)) == -1) continue;
+      ids[i] = update.id(first + i);
       check_id("ids", ids[i], update.rows);
-      if constexpr (kRule == Rule::adamw) steps[i] = stepper.steps_of(ids[i]), stepper.count_step(ids[i]);
+      if constexpr (kRule == Rule::adamw) {
+        steps[i] = stepper.steps_of(ids[i]);
+        stepper.count_step(ids[i]);
+      }
     }
     RowFactors<simd::Vec<A>> adam{};
     if constexpr (kRule == Rule::adamw) adam = stepper.adam_factors(steps);
@@ -81,12 +89,15 @@ void update_slots(const RowStepper<T, kRule> stepper, int64_t begin, int64_t end
     for (int i = 0; i < count; ++i) {
       const int64_t slot = first + i, id = ids[i];
       if (update.ids && slot + ahead < end) prefetch(stepper, update.ids[slot + ahead]);
-      if (id == -1) continue;
       RowFactors<A> row = stepper.plain_factors();
       if constexpr (kRule == Rule::adamw) row = {adam.rate[i], adam.root_scale[i]};
-      if constexpr (kRule == Rule::rowwise_adagrad) row = accumulate_row(stepper, slot, id);
-      for_each_column<T>(update,
-                         [&](auto access, int64_t d) SIMD_LAMBDA { stepper.step(access, slot, id, d, row); });
+      if constexpr (kRule == Rule::rowwise_adagrad) {
+        stepper.squares()[id] = stepper.accumulated(id, squared_gradient(stepper, slot, id));
+        row = stepper.rowwise_factors(stepper.squares()[id]);
+      }
+      for_each_column<T>(update, [&](auto access, int64_t d) SIMD_LAMBDA {
+        stepper.store(access, id, d, stepper.step(access, stepper.load(access, slot, id, d), row));
+      });
     }
   }
 }
@@ -95,7 +106,8 @@ void update_slots(const RowStepper<T, kRule> stepper, int64_t begin, int64_t end
 
 void update_rows(const RowUpdate& update) {
   dispatch(update, [&]<class T, Rule kRule>() {
-    const RowStepper<T, kRule> stepper(update);
+    RowStepper<T, kRule> stepper(update);
+    stepper.read_lr();
     parallel_for(update.count, grain_for(2 * update.features + 32),
                  [&](int64_t begin, int64_t end) { update_slots(stepper, begin, end); });
   });
