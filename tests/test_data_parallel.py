@@ -27,6 +27,7 @@ from tests.distributed_models import (
 )
 from tests.ranks import assert_same_on_all_ranks, assert_same_state, each_size, on_ranks, whole
 from torch_ops import BatchBucketize, BucketEmbedding, optim
+from torch_ops._core import private_distributed
 from torch_ops.distributed import data_parallel
 
 
@@ -56,10 +57,13 @@ def every_module(sparse):
 
 
 def check_plain_ddp(mesh):
-    for sparse in (False, True):
-        for model in every_module(sparse):
-            assert_trains_as_one_process(model, DistributedDataParallel)
-            assert any(parameter.grad.is_sparse for parameter in model.parameters()) == sparse
+    for model in every_module(sparse=False):
+        assert_trains_as_one_process(model, DistributedDataParallel)
+    for options in ({}, dict(gradient_as_bucket_view=True), dict(find_unused_parameters=True)):
+        torch.manual_seed(0)
+        wrapped = DistributedDataParallel(Model("nce", sparse=True), **options)
+        with pytest.raises(RuntimeError, match=r"[sS]parse"):
+            wrapped(*batch(0, dist.get_rank())).backward()
 
 
 def check_fsdp(mesh):
@@ -219,6 +223,29 @@ def test_on_ranks(check, size):
 
 def test_averages_of_given_rows():
     on_ranks(2, check_averages_of_given_rows)
+
+
+def check_private_names(mesh):
+    """What `_core/private_distributed.py` must go on meaning. `check_join` covers `shadow_forward`."""
+    torch.manual_seed(dist.get_rank())
+    model, order = nn.Linear(2, 1), []
+    own_bias = model.bias.clone()
+    with private_distributed.ignoring(model, {"bias", ".bias"}):
+        assert private_distributed.ignored_by_ddp(model) == {"bias", ".bias"}
+        wrapped = DistributedDataParallel(model)
+    assert not private_distributed.ignored_by_ddp(model) and model.bias == own_bias
+    assert_same_on_all_ranks([model.weight])
+
+    output = wrapped(torch.ones(2))
+    assert list(private_distributed.tensors_in({"a": [(1, output)]})) == [output]
+    output.register_hook(lambda _: private_distributed.after_this_backward(lambda: order.append("end")))
+    model.weight.register_post_accumulate_grad_hook(lambda _: order.append("weight"))
+    output.backward()
+    assert order == ["weight", "end"]
+
+
+def test_private_names():
+    on_ranks(2, check_private_names)
 
 
 def check_reducer_goes_before_its_group(mesh):

@@ -162,6 +162,29 @@ def test_cost_follows_the_rows_touched_and_held(check):
     on_ranks(2, check)
 
 
+JOB_THAT_KEEPS_ITS_OBJECTS = """
+import atexit, pathlib, torch, torch.distributed as dist, torch_ops
+def count_threads():
+    print(sum("gloo" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+atexit.register(count_threads)
+from torch_ops.distributed import data_parallel, shard_rows
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+layers = torch.nn.Sequential(shard_rows(torch.nn.Embedding(9, 2, sparse=True), mesh), torch.nn.Linear(2, 1))
+model = data_parallel(layers)
+model(torch.tensor([1])).sum().backward()
+count_threads()
+dist.destroy_process_group()
+"""
+
+
+@on_linux
+def test_gloos_threads_end_before_python_does():
+    command = [sys.executable, "-c", JOB_THAT_KEEPS_ITS_OBJECTS]
+    during, at_exit = subprocess.check_output(command, env=os.environ | LOOPBACK, cwd=ROOT, text=True).split()
+    assert int(during) > 0 and int(at_exit) == 0
+
+
 def test_example_resumes_sharded_under_torchrun(tmp_path):
     def torchrun(*arguments):
         with socket.create_server(("127.0.0.1", 0)) as server:

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel.distributed import DistributedDataParallel, _DDPJoinHook, _find_tensors
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
 
+from .._core import private_distributed as private
 from .._core.table_module import TableModule
 from .broadcast import broadcast_, fixed_buffers
 from .row_average import average_gradients
@@ -22,9 +24,26 @@ def data_parallel(
 ) -> DistributedDataParallel:
     """`DistributedDataParallel(model, **ddp_options)` in which sparse gradients travel as ids and rows.
 
-    That holds for the tables of all modules with `sparse=True`, and for `sparse_parameters`: those that the
-    model passes to a function with `sparse=True` itself. Tables from `shard_rows` stay sharded. Trees,
-    sampling tables and boundaries are copied from rank 0 once, and not at every step.
+    That holds for the tables of all modules with `sparse=True`. Tables from `shard_rows` stay sharded. Trees,
+    sampling tables and boundaries are copied from rank 0 once, and not at every step. Every rank must call it.
+
+    Args:
+        model: the same architecture on every rank, on its device.
+        sparse_parameters: tables that the model itself passes to a function with `sparse=True`.
+        ddp_options: any keywords of `DistributedDataParallel`.
+
+    Returns:
+        A `DistributedDataParallel`. After a backward pass, every rank has the mean of all ranks' gradients.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> from torch_ops.distributed import data_parallel
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> model = data_parallel(torch_ops.HierarchicalSigmoid(8, 1000, sparse=True))
+        >>> model(torch.randn(4, 8), torch.tensor([1, 2, 3, 999])).backward()
+        >>> model.module.weight.grad.is_sparse
+        True
+        >>> dist.destroy_process_group()
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
@@ -47,7 +66,7 @@ class RowDataParallel(DistributedDataParallel):
         for module in model.modules():
             if isinstance(module, (TableModule, nn.Embedding, nn.EmbeddingBag)) and module.sparse:
                 sparse = sparse | set(module.parameters(recurse=False))
-        left_alone = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+        left_alone = private.ignored_by_ddp(model)
         tables = [
             parameter
             for name, parameter in model.named_parameters()
@@ -59,6 +78,7 @@ class RowDataParallel(DistributedDataParallel):
         with _as_ddp_should_see(model, hidden, has_dense):
             super().__init__(model, **options)
         self._has_dense, self._has_shards = has_dense, bool(sharded)
+        self._counts_resting = True
         self._tables = [table for table in tables if table.requires_grad]
         ranks = sorted(dist.get_process_group_ranks(self.process_group))
         for table in sharded:
@@ -69,15 +89,19 @@ class RowDataParallel(DistributedDataParallel):
         self._watch_tables()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        with _as_ddp_should_see(state["_modules"]["module"], set(), state["_has_dense"]):
+        vars(self).update(state)
+        with _as_ddp_should_see(self.module, set(), self._has_dense):
             super().__setstate__(state)
         self._watch_tables()
 
-    def __del__(self) -> None:
-        # After `destroy_process_group`, the reducer must not be the group's last owner. It would hold the GIL
-        # while it waits for Gloo's threads, which need the GIL to let go of their last tensors.
-        for name in ("logger", "reducer"):
+    def release_group(self) -> None:
+        """Lets go of the process group, after which the wrapper is of no use."""
+        # The reducer must not be the group's last owner. It would hold the GIL while it waits for Gloo's
+        # threads, which need the GIL to let go of their last tensors.
+        for name in ("logger", "reducer", "process_group"):
             vars(self).pop(name, None)
+
+    __del__ = release_group
 
     def _watch_tables(self) -> None:
         self._expects_backward = self._is_queued = False
@@ -95,23 +119,25 @@ class RowDataParallel(DistributedDataParallel):
     def _watch_output(self, output: Any) -> None:
         """A rank whose loss uses no table must join the exchange too."""
         self._expects_backward, self._is_queued = self.require_backward_grad_sync, False
-        for tensor in _find_tensors(output) if self._expects_backward else ():
+        for tensor in private.tensors_in(output) if self._expects_backward else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(lambda _: self._queue_average())
 
     def _queue_average(self) -> None:
         if not self._is_queued:
             self._is_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._average)
+            private.after_this_backward(self._average)
 
     def _average(self, is_resting: bool = False) -> None:
         self._expects_backward = self._is_queued = False
-        counts_resting = getattr(self, "_divide_by_initial_world_size", True)
         with torch.no_grad():
-            average_gradients(self._tables, self.process_group, is_resting, counts_resting)
+            average_gradients(
+                self._tables, self.process_group, is_resting=is_resting, counts_resting=self._counts_resting
+            )
 
-    def join_hook(self, **kwargs: Any) -> _DDPJoinHook:
-        return _JoinHook(self, kwargs.get("divide_by_initial_world_size", True))
+    def join_hook(self, **kwargs: Any) -> Any:
+        self._counts_resting = kwargs.get("divide_by_initial_world_size", True)
+        return _JoinHook(self, super().join_hook(**kwargs))
 
     def join(
         self,
@@ -127,22 +153,27 @@ class RowDataParallel(DistributedDataParallel):
         return super().join(divide_by_initial_world_size, enable, throw_on_early_termination)
 
 
-class _JoinHook(_DDPJoinHook):
+class _JoinHook(JoinHook):
     """What a rank does once it has run out of batches."""
+
+    def __init__(self, ddp: RowDataParallel, dense_hook: JoinHook) -> None:
+        self.ddp, self.dense_hook = ddp, dense_hook
 
     def main_hook(self) -> None:
         ddp = self.ddp
         if ddp._has_dense:
-            super().main_hook()
-        else:  # The other ranks' reducers never send anything.
-            ddp._check_and_sync_module_buffers()
-            ddp.require_forward_param_sync = ddp._check_global_requires_backward_grad_sync(True)
+            self.dense_hook.main_hook()
+        else:
+            ddp.require_forward_param_sync = private.shadow_forward(ddp)
         if ddp.require_forward_param_sync and ddp._tables:
             ddp._average(is_resting=True)
 
     def post_hook(self, is_last_joiner: bool) -> None:
-        super().post_hook(is_last_joiner)
-        broadcast_(self.ddp._tables, self.ddp.process_group, self.ddp._authoritative_rank)
+        self.dense_hook.post_hook(is_last_joiner)
+        group = self.ddp.process_group
+        last = torch.tensor(group.rank() if is_last_joiner else -1, device=self.ddp.device)
+        dist.all_reduce(last, dist.ReduceOp.MAX, group)
+        broadcast_(self.ddp._tables, group, source=int(last))
 
 
 def _on_table(wrapper: weakref.ref[RowDataParallel], _: Tensor) -> None:
@@ -163,15 +194,12 @@ def _as_ddp_should_see(model: Any, hidden: set[str], has_dense: bool) -> Iterato
 
     DDP refuses a model with nothing to reduce, so it is then shown a parameter that never has a gradient.
     """
-    state = vars(model)
-    before = state.get("_ddp_params_and_buffers_to_ignore")
-    state["_ddp_params_and_buffers_to_ignore"] = hidden
-    if not has_dense and (trained := [each for each in model.parameters() if each.requires_grad]):
-        model._parameters["_stand_in"] = nn.Parameter(torch.zeros(1, device=trained[0].device))
+    trained = [] if has_dense else [each for each in model.parameters() if each.requires_grad]
+    if trained:
+        model.register_parameter("_stand_in", nn.Parameter(torch.zeros(1, device=trained[0].device)))
     try:
-        yield
+        with private.ignoring(model, hidden):
+            yield
     finally:
-        model._parameters.pop("_stand_in", None)
-        del state["_ddp_params_and_buffers_to_ignore"]
-        if before is not None:
-            state["_ddp_params_and_buffers_to_ignore"] = before
+        if trained:
+            delattr(model, "_stand_in")
