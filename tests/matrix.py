@@ -4,7 +4,7 @@
     python -m tests.matrix arm --pytest="-k gru"      # one part, and some of its tests
 
 Toolchains come from PyPI and conda-forge, and stay in .matrix/ (about 15 GB). `nvcc-oldest` and `arm` need
-micromamba, mamba or conda, and `arm` needs Debian's g++-aarch64-linux-gnu.
+micromamba, mamba or conda. The other compilers are Debian's: g++-11, clang-14 and g++-aarch64-linux-gnu.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from torch_ops._build import build, recipes
 ROOT = Path(__file__).parent.parent
 FOLDER = Path(os.environ.get("TORCH_OPS_MATRIX_DIR") or ROOT / ".matrix").absolute()
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+KERNEL_TESTS = ["-m", "kernels", "-k", "not cpu-aten"]
 PARALLEL = ["--numprocesses", "auto", "--maxprocesses", "8"]
 NVCC_PARTS = ("nvcc-tools", "nvcc-impl", "nvcc-dev_linux-64", "cccl_linux-64")
 RUNTIME_PARTS = ("cudart-dev_linux-64", "cudart-static_linux-64")
@@ -92,17 +93,13 @@ def check_pytorch(version, tests):
 
 
 def check_vector_width(capability, tests):
-    run(
-        sys.executable,
-        *PYTEST,
-        *PARALLEL,
-        "-m",
-        "kernels",
-        "-k",
-        "not aten",
-        *tests,
-        ATEN_CPU_CAPABILITY=capability,
-    )
+    run(sys.executable, *PYTEST, *PARALLEL, *KERNEL_TESTS, *tests, ATEN_CPU_CAPABILITY=capability)
+
+
+def check_compiler(name, tests):
+    # A cache of its own, since the key does not name the compiler.
+    settings = dict(CXX=tool(name), TORCH_EXTENSIONS_DIR=FOLDER / f"cache-{name}")
+    run(sys.executable, *PYTEST, *PARALLEL, *KERNEL_TESTS, *tests, **settings)
 
 
 def check_arm(tests):
@@ -120,7 +117,7 @@ def check_arm(tests):
     emulated = [qemu, "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu", python]
     # A file that needs a package which is not there has no test of the kernels.
     files = [file for file in sorted(ROOT.glob("tests/test_*.py")) if _tests_kernels(file)]
-    run(*emulated, *PYTEST, "-m", "kernels", "-k", "not aten", *files, *tests, PYTHONPATH=path, CXX=compiler)
+    run(*emulated, *PYTEST, *KERNEL_TESTS, *files, *tests, PYTHONPATH=path, CXX=compiler)
 
 
 def _tests_kernels(file):
@@ -146,6 +143,8 @@ PARTS = {
     "nvcc-newest": functools.partial(check_nvcc, newest_cuda),
     "torch-oldest": functools.partial(check_pytorch, "2.11"),
     "torch-newest": functools.partial(check_pytorch, "2.14"),
+    "gcc-oldest": functools.partial(check_compiler, "g++-11"),
+    "clang-oldest": functools.partial(check_compiler, "clang++-14"),
     "avx2": functools.partial(check_vector_width, "avx2"),
     "portable": functools.partial(check_vector_width, "default"),
     "arm": check_arm,

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,9 +55,15 @@ def test_the_probe_reports_why_nothing_launches(nvcc, monkeypatch):
         cuda.load(0)
 
 
+def machine_code_in(library):
+    """The architectures in the ELF headers of a library's CUDA binaries. CUDA 13 moved them by a byte."""
+    headers = re.findall(rb"\x7fELF.{14}\xbe\0.{30}", library.read_bytes(), re.DOTALL)
+    return {header[48 if header[8] < 8 else 49] for header in headers}
+
+
 def test_nvcc_builds_links_and_registers_every_kernel(nvcc):
     library = build.build(cuda.recipe_for((80, 90)))
-    assert b"sm_80" in library.read_bytes() and b"sm_90" in library.read_bytes()
+    assert machine_code_in(library) == {80, 90}
     command = [sys.executable, "-c", REGISTRATION, str(library)]
     assert set(subprocess.check_output(command, cwd=instrumented.ROOT, text=True).split()) == CPU_ONLY
 
