@@ -2,11 +2,13 @@
 
 import contextlib
 import copy
+import functools
 import io
 import pickle
 
 import pytest
 import torch
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -66,6 +68,26 @@ class KernelCalls(TorchDispatchMode):
         if op.namespace == "torch_ops":
             self.calls[op] = [arg.detach().clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
         return op(*args, **(kwargs or {}))
+
+
+class ElementCounts(TorchDispatchMode):
+    """Records the size of the largest dense tensor that an operator makes, views aside."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs or {}))
+        for result in results if isinstance(results, tuple) else (results,):
+            is_made = not op.is_view and not op._schema.is_mutable
+            if is_made and isinstance(result, torch.Tensor) and not result.is_sparse:
+                self.largest = max(self.largest, result.numel())
+        return results
+
+
+def fixed_entries(module):
+    """Copies of the entries of the `state_dict` that are not parameters."""
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    return {name: tensor.clone() for name, tensor in module.state_dict().items() if name not in parameters}
 
 
 def spoiled_versions(value):
@@ -414,9 +436,9 @@ class ModuleContract:
     @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
     def test_casts_leave_buffers_alone(self, device, dtype):
         module = self.build(device=device)
-        before = copy.deepcopy(dict(module.named_buffers()))
+        before = fixed_entries(module)
         module.half() if dtype == torch.float16 else module.to(dtype)
-        assert_identical(dict(module.named_buffers()), before)
+        assert_identical(fixed_entries(module), before)
         assert all(parameter.dtype == dtype for parameter in module.parameters())
         assert self.answers(module, device, dtype)[0].isfinite().all()
 
@@ -436,6 +458,67 @@ class ModuleContract:
         module, empty = self.build(device=device), self.build(device="meta")
         empty.to_empty(device=device).load_state_dict(module.state_dict())
         assert_identical(self.answers(empty, device), self.answers(module, device))
+
+    @pytest.mark.parametrize("route", ["mean", "moving", "state_dict"])
+    def test_weight_averaging_leaves_fixed_state_alone(self, route):
+        module = self.build()
+        update = get_ema_multi_avg_fn(0.9) if route == "moving" else None
+        averaged = AveragedModel(module, multi_avg_fn=update, use_buffers=True)
+        for _ in range(3):
+            if route == "state_dict":
+                for mean, tensor in zip(averaged.module.state_dict().values(), module.state_dict().values()):
+                    mean.copy_(0.9 * mean + 0.1 * tensor)
+            else:
+                averaged.update_parameters(module)
+        assert_identical(fixed_entries(averaged.module), fixed_entries(module))
+        assert_close(self.answers(averaged, "cpu"), self.answers(module, "cpu"))
+
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+    @pytest.mark.parametrize("is_cast_back", [False, True])
+    def test_cast_checkpoint_is_refused_or_right(self, dtype, is_cast_back):
+        module, other = self.build(), self.build()
+        fixed = fixed_entries(module)
+        cast = {
+            name: saved.to(dtype).to(saved.dtype if is_cast_back else dtype) for name, saved in fixed.items()
+        }
+        try:
+            other.load_state_dict(module.state_dict() | cast)
+        except ValueError as error:
+            assert "damaged" in str(error) and "cast" in str(error)
+        else:
+            assert_identical(fixed_entries(other), fixed)
+            assert_identical(self.answers(other, "cpu"), self.answers(module, "cpu"))
+
+    @pytest.mark.parametrize("by_way_of_meta", [False, True])
+    def test_to_empty_and_a_checkpoint_of_parameters_keep_fixed_state(self, device, by_way_of_meta):
+        module = self.build(device=device)
+        twin = copy.deepcopy(module).to("meta" if by_way_of_meta else device).to_empty(device=device)
+        keys = twin.load_state_dict(dict(module.named_parameters()), strict=False)
+        assert set(keys.missing_keys) == fixed_entries(module).keys()
+        assert_identical(fixed_entries(twin), fixed_entries(module))
+        assert_identical(self.answers(twin, device), self.answers(module, device))
+
+    @pytest.mark.parametrize("reentrant", [False, True])
+    def test_activation_checkpointing(self, device, reentrant):
+        """Two calls come before each backward pass, so that state which a call advances has moved on."""
+        module = self.build(device=device)
+        if not list(module.parameters()):
+            pytest.skip("no gradient")
+        batches = [[tensor.to(device) for tensor in self.inputs(torch.float32)] for _ in range(2)]
+
+        def train(module, run):
+            def total(scale, *inputs):
+                output = as_tuple(module(*inputs))[0]
+                return scale * (output * cotangent(output)).sum()
+
+            torch.manual_seed(1)
+            scale = torch.ones((), device=device, requires_grad=True)
+            for _ in range(2):
+                sum(run(total, scale, *inputs) for inputs in batches).backward()
+            return [parameter.grad for parameter in module.parameters()], fixed_entries(module)
+
+        expected = train(copy.deepcopy(module), lambda function, *args: function(*args))
+        assert_close(train(module, functools.partial(checkpoint, use_reentrant=reentrant)), expected)
 
     @pytest.mark.kernels
     def test_damaged_checkpoint_raises_or_runs(self, cpu):

@@ -1,9 +1,11 @@
+import copy
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from tests import golden_files
-from tests.contract import ModuleContract
+from tests.contract import ModuleContract, exported
 from tests.test_samplers import assert_drawn_from
 from torch_ops import paddle
 
@@ -39,10 +41,17 @@ def test_draws_follow_paddles_distribution(device, name):
 
 class TestLayer(ModuleContract):
     repr_shows = "num_neg_samples=3"
+    seed = 0
 
     def build(self, **factory):
         return paddle.NCE(
-            9, 4, num_neg_samples=3, sampler="custom_dist", custom_dist=torch.rand(9), **factory
+            9,
+            4,
+            num_neg_samples=3,
+            sampler="custom_dist",
+            custom_dist=torch.rand(9),
+            seed=self.seed,
+            **factory,
         )
 
     def inputs(self, dtype):
@@ -52,6 +61,26 @@ class TestLayer(ModuleContract):
     def test_casts_leave_buffers_alone(self, device, dtype):
         with pytest.raises(TypeError, match="input must have dtype"):  # As in Paddle.
             self.answers(self.build(device=device).to(dtype), device, dtype)
+
+
+class TestSeededLayer(TestLayer):
+    seed = 1
+
+    def test_compile_and_export(self, device):
+        torch.compiler.reset()
+        layer = self.build(device=device)
+        compiled = torch.compile(copy.deepcopy(layer), fullgraph=True, backend="aot_eager")
+        inputs = tuple(tensor.to(device) for tensor in self.inputs(torch.float32))
+        program = exported(copy.deepcopy(layer), inputs, ships=False).module()
+        for _ in range(2):
+            assert_close(compiled(*inputs), layer(*inputs))
+        assert not torch.equal(program(*inputs), program(*inputs))
+
+    def answers(self, module, *args):
+        """Every call starts the stream again."""
+        results = super().answers(module, *args)
+        getattr(module, "module", module).steps.zero_()
+        return results
 
 
 def test_layer_divides_the_cost_by_k_plus_one(device):

@@ -13,17 +13,25 @@ Each form has one version counter, so a call sees in constant time whether anyth
 
 import contextlib
 import operator
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .private import is_under_torch_func
+from .private import is_exporting, is_under_torch_func
 
 version_of = operator.attrgetter("_version")
+
+
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, which would import the compiler along with this package."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
 
 State = dict[str, Tensor]
 
@@ -104,6 +112,16 @@ def _is_rounded_copy(saved: Tensor, own: Tensor) -> bool:
     return saved.shape == own.shape and torch.allclose(saved.real.double(), own.double(), 1e-6, slack)
 
 
+_MODULES: "weakref.WeakSet[FixedState]" = weakref.WeakSet()
+
+
+@run_while_tracing
+def _settle_all() -> None:
+    """Compiled code cannot look for writes. An argument here would tie that code to one module."""
+    for module in [] if is_exporting() else list(_MODULES):
+        module._settle()
+
+
 class FixedState(nn.Module):
     """A module with tensors that are saved and moved as buffers are, but never averaged, cast or emptied.
 
@@ -132,6 +150,10 @@ class FixedState(nn.Module):
     def fixed_state(self) -> State:
         """The tensors by name, with the derived ones. Raises ValueError if they were damaged."""
         if is_compiling():
+            if is_dynamo_compiling():
+                _settle_all()
+            if self._fault:
+                raise ValueError(self._fault)
             return self._in_use
         anchor: Any = self._buffers[self._first_name]
         stand_ins, own, lent = self._counters
@@ -174,6 +196,7 @@ class FixedState(nn.Module):
         self._offered: State = {}
         self._fault = ""
         self._has_compared_checksums = False
+        _MODULES.add(self)
         self._renew_stamp()
 
     def _with_derived(self, state: State, device: torch.device) -> State:
@@ -185,9 +208,10 @@ class FixedState(nn.Module):
         return {name: self._in_use[name] for name in self._names}
 
     def _renew_stamp(self) -> None:
-        self._anchor: Any = self._buffers[self._first_name]  # Held, so that no other tensor gets its id.
+        anchor: Any = self._buffers[self._first_name]
+        self._anchor = anchor  # Held, so that no other tensor gets its id.
         self._counters = (self._stand_ins.counter, self._own.counter, self._lent.counter)
-        stamp = (id(self._anchor), self._anchor.is_cpu, *map(version_of, self._counters))
+        stamp = (id(anchor), anchor.is_cpu, *map(version_of, self._counters))
         self._stamp = None if self._fault or self._offered else stamp
 
     def _settle(self) -> None:
@@ -272,7 +296,8 @@ class FixedState(nn.Module):
 
     def _state_after_loading(self, state_dict: Mapping[str, Any], prefix: str) -> State:
         """Raises ValueError if the entries under `prefix` are damaged."""
-        return self._accepted(self._entries(state_dict, prefix), prefix)
+        entries = self._entries(state_dict, prefix)
+        return self._accepted(entries, prefix) if len(entries) == len(self._names) else self._in_use
 
     def _entries(self, state_dict: Mapping[str, Any], prefix: str) -> State:
         saved = {name: state_dict.get(prefix + name) for name in self._names}

@@ -49,7 +49,13 @@ def check_alias_table(table: NDArray[np.int64]) -> None:
     """The two columns say the same thing twice, up to the rounding of the masses."""
     classes, row = len(table), 2**31
     thresholds, aliases, log_q = table[:, 0] >> 32, table[:, 0] & 2**32 - 1, table[:, 1].view(np.float64)
-    if thresholds.min() < 0 or aliases.max() >= classes or not (log_q <= 1e-9).all():
+    is_unused = aliases == np.arange(classes)
+    if (
+        thresholds.min() < 0
+        or thresholds[is_unused].any()
+        or aliases.max() >= classes
+        or not log_q.max() < 1e-9
+    ):
         raise ValueError("its table has entries out of range")
     masses, q = thresholds + np.bincount(aliases, row - thresholds, classes), np.exp(log_q)
     errors = np.abs(masses - q * (classes * row)) - masses * 1e-12
