@@ -4,18 +4,26 @@ import contextlib
 import copy
 import functools
 import io
+import os
 import pickle
 
 import pytest
 import torch
+import torch._inductor.config
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
 from tests import shipping
-from torch_ops._core.registration import Operator
+from torch_ops._core.registration import Kernel, Operator
+
+# Inductor takes CXX for one word, so it cannot find `ccache c++`.
+torch._inductor.config.cpp.cxx = (None, os.environ.get("CXX", "c++").split()[-1])
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 # The error allowed against float64 arithmetic on the same inputs, as a share of the largest value.
@@ -84,6 +92,18 @@ class ElementCounts(TorchDispatchMode):
         return results
 
 
+def assert_fake_agrees(kernel, args, keywords):
+    results = tree_leaves(kernel(*args, **keywords))
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
+        args, keywords = tree_map_only(torch.Tensor, mode.from_tensor, (args, keywords))
+        fakes = tree_leaves(kernel.op(*args, **keywords))
+    for result, fake in zip(results, fakes, strict=True):
+        if isinstance(result, torch.Tensor):
+            assert (result.dtype, result.dim()) == (fake.dtype, fake.dim()), kernel.op
+            for size, promised in zip(result.shape, fake.shape):
+                assert isinstance(promised, torch.SymInt) or size == promised, kernel.op
+
+
 def fixed_entries(module):
     """Copies of the entries of the `state_dict` that are not parameters."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
@@ -117,28 +137,27 @@ def spoiled_versions(value):
 def assert_survives_bad_arguments(run):
     """Repeats the kernel calls of `run()` through `torch.ops`, with one argument spoiled at a time.
 
-    Each must raise or return. A stray access ends the process, with certainty under the sanitizers.
+    Each must raise or return. A stray access ends the process, with certainty under the sanitizers. And no
+    tensor goes unchecked: a native kernel refuses some other dtype, shape or value of each that it reads.
     """
     with torch_ops.use_backend("native"), KernelCalls() as recorder:
         run()
-    refused = 0
+    assert recorder.calls
+    errors = (TypeError, ValueError, IndexError, RuntimeError, AttributeError, OverflowError, MemoryError)
     for op, args in recorder.calls.items():
         for position, arg in enumerate(args):
+            is_checked = False
             for spoiled in spoiled_versions(arg):
                 try:
                     op(*args[:position], spoiled, *args[position + 1 :])
-                except (
-                    TypeError,
-                    ValueError,
-                    IndexError,
-                    RuntimeError,
-                    AttributeError,
-                    OverflowError,
-                    MemoryError,
-                ) as error:
+                except errors as error:
                     assert "emulated CUDA" not in str(error)
-                    refused += 1
-    assert refused
+                    is_checked |= spoiled is not None  # The dispatcher refuses that by itself.
+            is_native = op.has_kernel_for_dispatch_key(torch.DispatchKey.CPU)
+            if is_native and torch.is_tensor(arg) and arg.numel() and not is_checked:
+                problem = f"{op} reads {op._schema.arguments[position].name}, and takes any tensor for it"
+                other = op(*args[:position], torch.ones_like(arg), *args[position + 1 :])
+                assert_close(other, op(*args), equal_nan=True, msg=lambda text: f"{problem}: {text}")  # noqa: B023
 
 
 class OperatorContract:
@@ -315,20 +334,33 @@ class OperatorContract:
             assert_accurate(result, wanted)
 
     def test_opcheck(self, device, monkeypatch):
-        public, run = {}, Operator.__call__
+        """Also compares each kernel's results, from whichever back end, with its fake's."""
+        calls = {Operator: {}, Kernel: {}}
+
+        def recording(kind, method):
+            def run(self, *args, **keywords):
+                calls[kind][self] = args, keywords
+                return method(self, *args, **keywords)
+
+            return run
+
         with monkeypatch.context() as patch, KernelCalls() as recorder:
-            patch.setattr(
-                Operator, "__call__", lambda self, *args: public.update({self.op: args}) or run(self, *args)
-            )
+            for kind in calls:
+                patch.setattr(kind, "__call__", recording(kind, kind.__call__))
             self.results(self.make(device))
-        assert public or recorder.calls or torch_ops.backend(device) == "aten"
-        for op, args in public.items():
-            leaves = [
-                a.detach().requires_grad_(a.requires_grad) if isinstance(a, torch.Tensor) else a for a in args
-            ]
-            torch.library.opcheck(op, tuple(leaves))
+        if not (calls[Operator] or calls[Kernel] or recorder.calls):
+            assert torch_ops.backend(device) == "aten"
+            pytest.skip("made of PyTorch's own operators")
+
+        def as_leaf(tensor):
+            return tensor.detach().requires_grad_(tensor.requires_grad)
+
+        for operator, arguments in calls[Operator].items():
+            torch.library.opcheck(operator.op, *tree_map_only(torch.Tensor, as_leaf, arguments))
         for op, args in recorder.calls.items():
             torch.library.opcheck(op, tuple(args), test_utils=("test_schema", "test_faketensor"))
+        for kernel, arguments in calls[Kernel].items():
+            assert_fake_agrees(kernel, *tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
 
     def test_compile(self, device):
         torch.compiler.reset()
@@ -551,7 +583,10 @@ class ModuleContract:
         module = self.build(device=device)
         inputs = tuple(tensor.to(device) for tensor in self.inputs(torch.float32))
         expected = self.answers(module, device)
-        compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+        backend = "aot_eager" if torch_ops.backend(device) == "aten" else "inductor"
+        compiled = torch.compile(module, fullgraph=True, backend=backend)
         for traced in (compiled, exported(module, inputs, ships=False).module()):
-            for result, wanted in zip(self.answers(traced, device), expected, strict=True):
+            with torch._inductor.config.patch(fallback_random=True):
+                answers = self.answers(traced, device)
+            for result, wanted in zip(answers, expected, strict=True):
                 assert_accurate(result, wanted)

@@ -197,3 +197,16 @@ def test_scan_carries_its_state():
         lambda state, input: (state + input, state * input), torch.ones(1), torch.ones(3, 1)
     )
     assert outputs.flatten().tolist() == [1, 2, 3]
+
+
+def test_run_while_tracing():
+    calls = []
+
+    @private.run_while_tracing
+    def note():
+        calls.append(None)
+
+    compiled = torch.compile(lambda x: note() or x + 1, fullgraph=True, backend="eager")
+    for _ in range(3):
+        compiled(torch.zeros(1))
+    assert len(calls) == 1

@@ -12,7 +12,6 @@ Each form has one version counter, so a call sees in constant time whether anyth
 """
 
 import contextlib
-import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -22,16 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .private import is_exporting, is_under_torch_func
-
-version_of = operator.attrgetter("_version")
-
-
-def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
-    """`torch.compiler.assume_constant_result`, which would import the compiler along with this package."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
-
+from .private import is_exporting, is_under_torch_func, run_while_tracing, version_of
 
 State = dict[str, Tensor]
 

@@ -139,3 +139,9 @@ def refresh_flat_weights(layer: torch.nn.RNNBase) -> None:
 def scan(step: Callable[..., Any], state: Any, inputs: Any) -> Any:
     """A loop that an exported program keeps as one. `torch.while_loop` would copy all outputs at each step."""
     return torch._higher_order_ops.scan(step, state, inputs)
+
+
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, which would import the compiler along with this package."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
