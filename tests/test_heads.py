@@ -128,6 +128,7 @@ class TestTopkLogits(OperatorContract):
     def arguments(self, examples, dtype):
         reals = {"input": (examples, 7), "weight": (300, 7), "bias": (300, 1)}
         arguments = {name: torch.randn(shape).to(dtype) for name, shape in reals.items()}
+        arguments["weight"] = arguments["weight"].bfloat16().to(dtype)  # Autocast rounds it.
         return arguments | {"exclude": torch.randint(-1, 300, (examples, 40))}
 
     def call(self, **arguments):

@@ -8,9 +8,11 @@ from ._build.backends import backend, use_backend
 from .bucketize import BatchBucketize, BucketEmbedding, batch_bucketize
 from .heads import NCE, HierarchicalSigmoid, NegativeSampling, SampledSoftmax
 from .ops.hsigmoid_loss import hsigmoid_loss
+from .ops.linear_cross_entropy import linear_cross_entropy
+from .ops.linear_log_probs import linear_log_probs
 from .ops.sampled_logits import sampled_logits
 from .ops.sampled_loss import nce_loss, negative_sampling_loss, sampled_sigmoid_loss, sampled_softmax_loss
-from .ops.table_pass import topk_logits
+from .ops.topk_logits import topk_logits
 from .rnn import GRU, GRUCell, GRUUnit, gru_unit
 from .sampling import Candidates, InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
 from .trees import Tree
@@ -44,6 +46,8 @@ __all__ = [
     "batch_bucketize",
     "gru_unit",
     "hsigmoid_loss",
+    "linear_cross_entropy",
+    "linear_log_probs",
     "nce_loss",
     "negative_sampling_loss",
     "optim",

@@ -13,7 +13,10 @@ template <class A>
 class BestClasses {
  public:
   void start(const TopRequest& request, int64_t example) {
-    request_ = &request, example_ = example, floor_ = request.k ? -INFINITY : INFINITY, is_spoiled_ = false;
+    request_ = &request;
+    example_ = example;
+    floor_ = request.k ? -INFINITY : INFINITY;
+    is_spoiled_ = false;
     heap_.clear();
   }
 
@@ -48,10 +51,13 @@ class BestClasses {
   static constexpr auto is_better = [](const Entry& a, const Entry& b) { return a.value > b.value; };
 
   void admit(A value, int64_t id) {
-    const int64_t* excluded = request_->exclude + example_ * request_->exclude_stride;
+    const int64_t row = request_->exclude_rows ? request_->exclude_rows[example_] : example_;
+    const int64_t* excluded = request_->exclude + row * request_->exclude_stride;
     if (std::binary_search(excluded, excluded + request_->excluded, id)) return;
-    if (int64_t(heap_.size()) == request_->k)
-      std::pop_heap(heap_.begin(), heap_.end(), is_better), heap_.pop_back();
+    if (int64_t(heap_.size()) == request_->k) {
+      std::pop_heap(heap_.begin(), heap_.end(), is_better);
+      heap_.pop_back();
+    }
     heap_.push_back({value, id});
     std::push_heap(heap_.begin(), heap_.end(), is_better);
     if (int64_t(heap_.size()) == request_->k) floor_ = heap_.front().value;

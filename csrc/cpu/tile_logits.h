@@ -1,66 +1,159 @@
-// A table's products with many examples, a tile at a time, for the passes that visit every row.
+// The engine that passes over a whole table. Logits are made a tile at a time, and used while they are in
+// cache.
 #pragma once
-
-#include "cpu/rows.h"
 
 #include "vectors/gemm.h"
 
+#include <functional>
+#include <vector>
+
+#include "common/logits.h"
+#include "cpu/parallel.h"
+
 namespace torch_ops {
 
-constexpr int64_t kTileClasses = 256, kTileExamples = 48;
-// With fewer examples, laying a tile out for the matrix product costs more than the product saves.
-constexpr int64_t kFewExamples = 6;
+// The examples whose logits for a tile exist at once.
+constexpr int64_t kChunkExamples = 8 * gemm::kTileRows;
 
-// How many tiles are worth a thread.
-inline int64_t tile_grain(const Table& table, int64_t examples) {
-  return grain_for(kTileClasses * (table.features + 16) * ceil_div(examples, 4));
+// The classes in a tile: as many as leave its rows in the second-level cache. A multiple of kStripClasses.
+constexpr int64_t kStripClasses = 96;
+int64_t tile_width(int64_t row_bytes);
+inline int64_t tile_width(const Logits& logits) {
+  return tile_width(logits.features * gemm::size_of(product_dtype(logits.operands)));
 }
 
-// The bias is left out.
-template <class T>
-class TileLogits {
-  using A = Acc<T>;
+// One thread's work: some examples with some tiles. Example `first_example + i` has state number `slot + i`.
+struct Part {
+  int64_t first_example, examples, first_tile, end_tile, slot;
+};
 
+// Shares a pass among the threads, in waves of examples. Each example of a wave has one state for each range
+// of tiles, and all states together stay within a fixed budget. It depends only on the sizes and thread
+// count.
+class Schedule {
  public:
-  TileLogits(const Table& table, int64_t examples)
-      : table_(table), is_product_(examples >= kFewExamples), list_(table, kTileClasses) {}
+  Schedule(int64_t examples, int64_t tiles, int64_t tile_work, int64_t state_bytes);
+  Schedule(const Logits& logits, int64_t state_bytes);
 
-  // Returns those classes' rows, if the product or the caller needs them as a matrix.
-  gemm::Matrix<A> load_classes(int64_t first, int64_t count, bool needs_matrix = false) {
-    count_ = count;
-    const gemm::Matrix<A> rows = is_product_ || needs_matrix ? as_matrix(first) : gemm::Matrix<A>{};
-    if (is_product_) packed_.pack(rows.transposed(), table_.features, count);
-    list_.clear();
-    for (int64_t j = 0; !is_product_ && j < count; ++j) list_.push(first + j);
-    return rows;
+  int64_t ranges() const { return ranges_; }
+  // The most examples in a wave. An example's states are so far apart, and the first is its place in the
+  // wave.
+  int64_t wave() const { return groups_ * height_; }
+  int64_t states() const { return ranges_ * wave(); }
+
+  // For each wave, calls `scan` on its parts, and then `merge` on runs of its examples, which cost about
+  // `merge_cost` each. Their Part has the first range's slots.
+  using Step = std::function<void(const Part&)>;
+  void run(const Step& scan, int64_t merge_cost, const Step& merge) const;
+
+ private:
+  int64_t examples_, tiles_, ranges_ = 1, groups_ = 1, height_ = 1;
+};
+
+// Walks through an example's sorted ids as the tiles go by.
+struct IdCursor {
+  const int64_t *next, *end;
+
+  // Calls visit(pointer to id) for those in [first, first + count), and says whether there were any.
+  template <class Visit>
+  SIMD_INLINE bool advance(int64_t first, int64_t count, Visit visit) {
+    bool found = false;
+    for (; next < end && *next < first + count; ++next) {
+      if (*next < first) continue;
+      visit(next);
+      found = true;
+    }
+    return found;
+  }
+};
+
+// One example's logits for one tile, padded with -inf to whole vectors.
+template <class A>
+struct LogitRow {
+  A* values;
+  int64_t first, count;
+  A peak;  // the greatest, or NaN if any is
+
+  template <class Body>
+  SIMD_INLINE void for_each_vector(Body body) const {
+    for (int64_t j = 0; j < count; j += simd::kLanes<A>) body(j, simd::load(values + j));
   }
 
-  // Writes (examples, count) values, with `stride` between the rows.
-  void multiply(const A* input, int64_t examples, A* out, int64_t stride) {
-    if (is_product_) packed_.multiply(examples, {input, table_.features}, out, stride);
-    for (int64_t n = 0; !is_product_ && n < examples; ++n) {
-      list_.dot(input + n * table_.features, 0, count_);
-      std::copy_n(list_.values(), count_, out + n * stride);
+  // Sets the cursor's classes to -inf, after showing each id and logit to `visit`.
+  template <class Visit>
+  SIMD_INLINE void remove(IdCursor& cursor, Visit visit) {
+    IdCursor again = cursor;  // An id may repeat, so all are shown first.
+    if (!cursor.advance(first, count, [&](const int64_t* id) { visit(id, values[*id - first]); })) return;
+    bool loses_peak = false;
+    again.advance(first, count, [&](const int64_t* id) {
+      loses_peak |= !(values[*id - first] < peak);
+      values[*id - first] = -INFINITY;
+    });
+    if (loses_peak) find_peak();
+  }
+  SIMD_INLINE void remove(IdCursor& cursor) {
+    remove(cursor, [](const int64_t*, A) {});
+  }
+
+  void find_peak();
+};
+
+// One thread's tiles. P is the type from gemm::dispatch_operands.
+template <class P>
+class Tiles {
+ public:
+  using A = Acc<P>;
+  enum class Route {
+    fastest,
+    uniform,  // A logit comes out the same wherever its example and class stand.
+    by_dots,  // For a tile that serves one example.
+  };
+
+  explicit Tiles(const Logits& logits, Route route = Route::fastest);
+
+  // The classes of tile number `tile`, or any `count` classes, with class 0 for an id of -1.
+  void load(int64_t tile);
+  void load(const int64_t* ids, int64_t count);
+  gemm::Matrix<P> rows() const { return rows_; }
+  int64_t width() const { return width_; }
+
+  // Makes the products of a chunk of examples, and then row(i) finishes those of the i-th.
+  void multiply(int64_t first_example, int64_t examples, gemm::Prefetch* prefetch = nullptr);
+  LogitRow<A> row(int64_t i);
+
+  // Asks for piece number `piece` of `pieces` of a tile's rows.
+  void add_rows(gemm::Prefetch& prefetch, int64_t tile, int64_t piece, int64_t pieces) const;
+
+  // The excluded classes of each of the part's examples.
+  std::vector<IdCursor> exclusions(const Part& part) const;
+
+  // Calls visit(i, row) for the part's i-th example with each of its tiles, in the order of the classes.
+  template <class Visit>
+  void for_each_row(const Part& part, Visit visit) {
+    const int64_t chunks = ceil_div(part.examples, kChunkExamples);
+    for (int64_t tile = part.first_tile; tile < part.end_tile; ++tile) {
+      load(tile);
+      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+        const int64_t start = chunk * kChunkExamples, size = std::min(kChunkExamples, part.examples - start);
+        gemm::Prefetch prefetch;
+        add_rows(prefetch, tile + 1, chunk, chunks);
+        multiply(part.first_example + start, size, &prefetch);
+        for (int64_t i = 0; i < size; ++i) visit(start + i, row(i));
+      }
     }
   }
 
  private:
-  gemm::Matrix<A> as_matrix(int64_t first) {
-    if (!simd::kIsHalf<T>)
-      return {reinterpret_cast<const A*>(table_.row<T>(first)), table_.row_stride, table_.column_stride};
-    widened_.resize(count_ * table_.features);
-    list_.values()[0] = 1;
-    for (int64_t j = 0; j < count_; ++j)
-      list_.clear(), list_.push(first + j), list_.combine(widened_.data() + j * table_.features);
-    return {widened_.data(), table_.features};
-  }
+  void prepare(const int64_t* ids);
 
-  const Table table_;
-  const bool is_product_;
-  int64_t count_ = 0;
-  RowList<T> list_;
-  std::vector<A> widened_;
-  gemm::Packed<A> packed_;
+  const Logits& logits_;
+  const int64_t width_;
+  const bool by_dots_, is_uniform_;
+  int64_t first_ = 0, count_ = 0, first_example_ = 0;
+  gemm::Matrix<P> rows_{};
+  gemm::Factor<P> factor_;
+  gemm::Buffer<P> copies_;
+  gemm::Buffer<A> products_, biases_, lengths_;
 };
 
 }  // namespace torch_ops

@@ -30,7 +30,14 @@ void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void
   if (examples == 0) return;
   const int64_t nodes = table.rows, classes = tree.classes;
   const std::vector<int64_t> order = nodes_from_root(tree);
-  all_logits(table, biases, input, examples, out, classes);
+  const Logits logits{.operands = table.dtype == Dtype::float64 ? Dtype::float64 : Dtype::float32,
+                      .examples = examples,
+                      .classes = nodes,
+                      .features = table.features,
+                      .input = input,
+                      .weight = {table.dtype, table.weight, table.row_stride, table.column_stride},
+                      .bias = biases};
+  all_logits(logits, out, classes);
   dispatch_accumulator(table.dtype, [&]<class A>() {
     parallel_for(examples, grain_for(16 * classes), [&](int64_t begin, int64_t end) {
       gemm::Buffer<A> scratch;

@@ -62,6 +62,16 @@ void multiply_into_op(const Tensor& out, const Tensor& a, const Tensor& b, at::S
   multiply_tensors(out, a, b, operand_dtype(operands), add);
 }
 
+bool has_half_products_op(const Tensor& like, at::ScalarType operands) {
+  const CallScope scope(like);
+  return c10::elementSize(product_type(operands)) == 2;
+}
+
+Tensor allocate_op(const Tensor& like, at::IntArrayRef shape, at::ScalarType type) {
+  const CallScope scope(like);
+  return allocate(shape, type, like);
+}
+
 }  // namespace
 
 void compute(const Product& product) {
@@ -121,6 +131,10 @@ void multiply_add(const Tensor& out, const Tensor& a, const Tensor& b, at::Scala
   multiply_tensors(out, a, b, operand_dtype(operands), /*add=*/true);
 }
 
-TORCH_OPS_KERNELS(m) { m.impl("_multiply_into", &multiply_into_op); }
+TORCH_OPS_KERNELS(m) {
+  m.impl("_multiply_into", &multiply_into_op);
+  m.impl("_has_half_products", &has_half_products_op);
+  m.impl("_allocate", &allocate_op);
+}
 
 }  // namespace torch_ops

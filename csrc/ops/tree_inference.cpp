@@ -1,5 +1,5 @@
 // All of a tree's log-probabilities, and draws from them.
-#include "common/tree.h"
+#include "common/topk.h"
 #include "ops/rows.h"
 
 namespace torch_ops {
@@ -39,11 +39,50 @@ Tensor tree_sample_op(const Tensor& input, const Tensor& weight, const OptionalT
   return classes;
 }
 
+#if !TORCH_OPS_CUDA_KERNELS
+struct TopTensors {
+  Tensor exclude, values, classes;
+  TopRequest request;
+
+  // `given` is (1, E) or (N, E).
+  TopTensors(const Tensor& x, int64_t k, const OptionalTensor& given, int64_t class_count)
+      : values(allocate({x.size(0), k}, x.scalar_type(), x)),
+        classes(allocate({x.size(0), k}, at::kLong, x)) {
+    request = {x.size(0), k, nullptr, 0, 0, write_pointer(values), write_pointer<int64_t>(classes)};
+    if (!given) return;
+    const bool is_shared = given->dim() == 2 && given->size(0) == 1;
+    exclude = std::get<0>(
+        checked_contiguous("exclude", given, at::kLong, {is_shared ? 1 : x.size(0), -1}, x).sort(1));
+    request.exclude = read_pointer<int64_t>(exclude), request.excluded = exclude.size(1);
+    request.exclude_stride = is_shared ? 0 : exclude.size(1);
+    std::for_each_n(request.exclude, exclude.numel(), [&](int64_t id) {
+      if (id != -1) check_id("exclude", id, class_count);
+    });
+  }
+};
+
+std::tuple<Tensor, Tensor> tree_topk_op(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                                        const Tensor& /*parent_edges*/, const Tensor& edge_vertices,
+                                        int64_t k, const OptionalTensor& exclude) {
+  const CallScope scope(input);
+  const Table table = checked_table(weight, bias, input);
+  const Tensor x = checked_input(input, weight);
+  const Tensor edges = checked_edges(edge_vertices, table, x);
+  const TopTensors top(x, k, exclude, table.rows + 1);
+  tree_topk(table, {read_pointer<int64_t>(edges), table.rows + 1}, read_pointer(x), top.request);
+  return {top.values, top.classes};
+}
+
+#endif
+
 }  // namespace
 
 TORCH_OPS_KERNELS(m) {
   m.impl("_tree_log_prob", &tree_log_prob_op);
   m.impl("_tree_sample", &tree_sample_op);
+#if !TORCH_OPS_CUDA_KERNELS
+  m.impl("_tree_topk", &tree_topk_op);
+#endif
 }
 
 }  // namespace torch_ops

@@ -44,9 +44,11 @@ SIMD_INLINE void accumulate(Words<T>& sums, Words<T> a, Words<T> b) {
   if constexpr (kPerWord<T> == 1) {
     sums += a * b;
   } else {
+#ifdef __AVX512F__
     Words<T> total = sums;  // With an array's element as its operand, g++ keeps the array in memory.
     asm("vdpbf16ps %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
     sums = total;
+#endif
   }
 }
 
@@ -83,7 +85,7 @@ SIMD_INLINE Words<T> load_across_depth(const T* source, int64_t stride, int64_t 
 // column stride of A is that between its words.
 template <class T, int Rows, int Vectors>
 void tile(int64_t words, const Matrix<T>& a, const Word<T>* b, int64_t b_stride, Acc<T>* c, int64_t c_stride,
-          int last_lanes, bool add) {
+          int last_lanes, bool add, Prefetch::Run ahead) {
   Words<T> sums[Rows][Vectors];
   UNROLLED for (int i = 0; i < Rows; ++i) {
     UNROLLED for (int v = 0; v < Vectors; ++v) sums[i][v] = Words<T>{};
@@ -99,6 +101,8 @@ void tile(int64_t words, const Matrix<T>& a, const Word<T>* b, int64_t b_stride,
     }
     column += column_stride;
     b += b_stride;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead.start), 0, 2);
+    ahead.start += ahead.stride;
   };
   if constexpr (Rows == 1) {
     // So few sums would wait for their own additions, so every other term goes to a second set.
@@ -188,7 +192,7 @@ Matrix<T> block_of_words(Matrix<T> a, int64_t rows, int64_t depth, int64_t n) {
 
 template <class T>
 void multiply_block(int64_t m, int64_t n, int64_t words, Matrix<T> a, Panels<T> b, Acc<T>* c,
-                    int64_t c_stride, bool add) {
+                    int64_t c_stride, bool add, Prefetch* prefetch = nullptr) {
   for (int64_t column = 0; column < n; column += kTileColumns<T>, b.data += b.panel_stride) {
     const int width = std::min(n - column, kTileColumns<T>), vectors = ceil_div(width, kLanes<T>);
     if constexpr (kPerWord<T> == 2) {
@@ -202,15 +206,16 @@ void multiply_block(int64_t m, int64_t n, int64_t words, Matrix<T> a, Panels<T> 
       // The last two tiles share their rows evenly, since one of a row or two would wait on its own sums.
       rows = m - row <= kTileRows ? m - row : std::min<int64_t>((m - row + 1) / 2, kTileRows);
       const auto tile = kTiles<T>[(rows - 1) * kTileVectors + vectors - 1];
+      const Prefetch::Run idle{uintptr_t(b.data), 0};
       tile(words, a.from(row, 0), b.data, b.row_stride, c + row * c_stride + column, c_stride,
-           width - (vectors - 1) * kLanes<T>, add);
+           width - (vectors - 1) * kLanes<T>, add, prefetch ? prefetch->next(words, idle) : idle);
     }
   }
 }
 
 template <class T>
 void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, Panels<T> b, Acc<T>* c, int64_t c_stride,
-                     bool add) {
+                     bool add, Prefetch* prefetch = nullptr) {
   if (k == 0 && !add) {
     for (int64_t row = 0; row < m; ++row) std::fill_n(c + row * c_stride, n, Acc<T>(0));
   }
@@ -222,37 +227,10 @@ void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, Panels<T> b, 
       multiply_block<T>(rows, n, ceil_div(depth, kPerWord<T>),
                         block_of_words(a.from(row, first), rows, depth, n),
                         {b.data + first / kPerWord<T> * b.row_stride, b.row_stride, b.panel_stride},
-                        c + row * c_stride, c_stride, add || first > 0);
+                        c + row * c_stride, c_stride, add || first > 0, prefetch);
     }
   }
   if (kPerWord<T> == 2 && has_matrix_unit()) release_matrix_unit();
-}
-
-// For contiguous rows of A and contiguous columns of B. Each column is fetched once for all rows.
-template <class T>
-void multiply_by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Acc<T>* c, int64_t c_stride,
-                      bool add) {
-  constexpr int kStep = kLanes<T> * kPerWord<T>;
-  for (int64_t column = 0; column < n; column += kLanes<T>) {
-    const int columns = std::min<int64_t>(n - column, kLanes<T>);
-    for (int64_t row = 0; row < m; ++row) {
-      Words<T> sums[kLanes<T>];
-      UNROLLED for (int j = 0; j < kLanes<T>; ++j) sums[j] = Words<T>{};
-      const auto add_products = [&](int64_t p, int depth) SIMD_LAMBDA {
-        const Words<T> factors = load_along_depth(a.from(row, p).data, depth);
-        UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
-          const T* source = b.from(p, column + std::min(j, columns - 1)).data;
-          accumulate<T>(sums[j], factors, load_along_depth(source, depth));
-        }
-      };
-      int64_t p = 0;
-      for (; p + kStep <= k; p += kStep) add_products(p, kStep);
-      if (p < k) add_products(p, k - p);
-      Acc<T>* target = c + row * c_stride + column;
-      const Words<T> totals = simd::sum_each(sums);
-      simd::store(target, add ? totals + simd::load(target, columns) : totals, columns);
-    }
-  }
 }
 
 // multiply() in pieces that are short enough for Ctrl-C.
@@ -341,10 +319,37 @@ void Packed<T>::pack(Matrix<T> b, int64_t k, int64_t n) {
 
 template <class T>
 void Packed<T>::multiply_columns(int64_t m, Matrix<T> a, int64_t begin, int64_t end, Acc<T>* c,
-                                 int64_t c_stride, bool add) const {
+                                 int64_t c_stride, bool add, Prefetch* prefetch) const {
   const int64_t words = ceil_div(k_, kPerWord<T>);
   const Panels<T> panels{panels_.data() + begin * words, kTileColumns<T>, kTileColumns<T> * words};
-  multiply_panels<T>(m, end - begin, k_, a, panels, c, c_stride, add);
+  if (prefetch) prefetch->spread_over(m / kTileRows * ((end - begin) / kTileColumns<T>)*words * 7 / 8);
+  multiply_panels<T>(m, end - begin, k_, a, panels, c, c_stride, add, prefetch);
+}
+
+template <class T>
+void multiply_by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Acc<T>* c, int64_t c_stride,
+                      bool add) {
+  constexpr int kStep = kLanes<T> * kPerWord<T>;
+  for (int64_t column = 0; column < n; column += kLanes<T>) {
+    const int columns = std::min<int64_t>(n - column, kLanes<T>);
+    for (int64_t row = 0; row < m; ++row) {
+      Words<T> sums[kLanes<T>];
+      UNROLLED for (int j = 0; j < kLanes<T>; ++j) sums[j] = Words<T>{};
+      const auto add_products = [&](int64_t p, int depth) SIMD_LAMBDA {
+        const Words<T> factors = load_along_depth(a.from(row, p).data, depth);
+        UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
+          const T* source = b.from(p, column + std::min(j, columns - 1)).data;
+          accumulate<T>(sums[j], factors, load_along_depth(source, depth));
+        }
+      };
+      int64_t p = 0;
+      for (; p + kStep <= k; p += kStep) add_products(p, kStep);
+      if (p < k) add_products(p, k - p);
+      Acc<T>* target = c + row * c_stride + column;
+      const Words<T> totals = simd::sum_each(sums);
+      simd::store(target, add ? totals + simd::load(target, columns) : totals, columns);
+    }
+  }
 }
 
 template <class T>
@@ -402,10 +407,11 @@ void parallel_multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b
   });
 }
 
-#define INSTANTIATE(T)                                                                             \
-  template class Packed<T>;                                                                        \
-  template void convert(Dtype, const void*, int64_t, int64_t, Dtype, T*);                          \
-  template void multiply(int64_t, int64_t, int64_t, Matrix<T>, Matrix<T>, Acc<T>*, int64_t, bool); \
+#define INSTANTIATE(T)                                                                                     \
+  template class Packed<T>;                                                                                \
+  template void convert(Dtype, const void*, int64_t, int64_t, Dtype, T*);                                  \
+  template void multiply(int64_t, int64_t, int64_t, Matrix<T>, Matrix<T>, Acc<T>*, int64_t, bool);         \
+  template void multiply_by_dots(int64_t, int64_t, int64_t, Matrix<T>, Matrix<T>, Acc<T>*, int64_t, bool); \
   template void parallel_multiply(int64_t, int64_t, int64_t, Matrix<T>, Matrix<T>, Acc<T>*, int64_t, bool);
 INSTANTIATE(float)
 INSTANTIATE(double)

@@ -89,6 +89,39 @@ class Buffer {
   int64_t capacity_ = 0;
 };
 
+// Memory that the caller will soon need. A product fetches it evenly as it works, which hides the wait.
+class Prefetch {
+ public:
+  void add(const void* start, int64_t bytes) {
+    if (bytes <= 0 || count_ == kMostRegions) return;
+    regions_[count_++] = {uintptr_t(start), uintptr_t(start) + bytes};
+    bytes_ += bytes;
+  }
+
+  // The rest is for the products. They take `steps` steps in all, and fetch one address in each.
+  void spread_over(int64_t steps) { stride_ = std::min<int64_t>(ceil_div(bytes_, steps + 1), 64); }
+  struct Run {
+    uintptr_t start, stride;
+  };
+  Run next(int64_t steps, Run idle) {
+    if (current_ == count_) return idle;
+    Region& region = regions_[current_];
+    const Run run{region.start, stride_};
+    region.start += steps * stride_;
+    current_ += region.start >= region.end;
+    return run;
+  }
+
+ private:
+  static constexpr int kMostRegions = 10;
+  struct Region {
+    uintptr_t start, end;
+  } regions_[kMostRegions];
+  int count_ = 0, current_ = 0;
+  int64_t bytes_ = 0;
+  uintptr_t stride_ = 0;
+};
+
 // A copy of B in the order that the tiles read it. Many products, on any threads, may share one.
 template <class T>
 class Packed {
@@ -96,12 +129,13 @@ class Packed {
   void pack(Matrix<T> b, int64_t k, int64_t n);
 
   // C = A B, or C += A B.
-  void multiply(int64_t m, Matrix<T> a, Acc<T>* c, int64_t c_stride, bool add = false) const {
-    multiply_columns(m, a, 0, n_, c, c_stride, add);
+  void multiply(int64_t m, Matrix<T> a, Acc<T>* c, int64_t c_stride, bool add = false,
+                Prefetch* prefetch = nullptr) const {
+    multiply_columns(m, a, 0, n_, c, c_stride, add, prefetch);
   }
   // The same for B's columns [begin, end), which go to C's first. `begin` is a multiple of kTileColumns.
   void multiply_columns(int64_t m, Matrix<T> a, int64_t begin, int64_t end, Acc<T>* c, int64_t c_stride,
-                        bool add) const;
+                        bool add, Prefetch* prefetch = nullptr) const;
 
  private:
   // (n / kTileColumns, k, kTileColumns), padded with zeros. For BFloat16, a lane holds two rows of B.
@@ -114,27 +148,34 @@ template <class T>
 void multiply(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Acc<T>* c, int64_t c_stride,
               bool add = false);
 
+// What multiply() does for a few contiguous rows of A and contiguous columns of B. Each column is fetched
+// once.
+template <class T>
+void multiply_by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Acc<T>* c, int64_t c_stride,
+                      bool add = false);
+
 // A B for products with many rows in all, which runs on the library where that is faster. B must outlive it.
 template <class T>
 class Factor {
  public:
-  void set(Matrix<T> b, int64_t k, int64_t n) {
+  void set(Matrix<T> b, int64_t k, int64_t n, bool may_use_library = true) {
+    uses_library_ = may_use_library && !kHasWideVectors && k * n * 16 > kSmallProduct;
     b_ = {kDtype<T>, b.data, b.row_stride, b.column_stride};
     k_ = k;
     n_ = n;
-    if (!uses_library()) packed_.pack(b, k, n);
+    if (!uses_library_) packed_.pack(b, k, n);
   }
 
-  void multiply(int64_t m, Matrix<T> a, Acc<T>* c, int64_t c_stride, bool add = false) const {
-    if (!uses_library()) return packed_.multiply(m, a, c, c_stride, add);
+  void multiply(int64_t m, Matrix<T> a, Acc<T>* c, int64_t c_stride, bool add = false,
+                Prefetch* prefetch = nullptr) const {
+    if (!uses_library_) return packed_.multiply(m, a, c, c_stride, add, prefetch);
     if (m == 0) return;
     library_product(
         {kDtype<T>, m, n_, k_, {kDtype<T>, a.data, a.row_stride, a.column_stride}, b_, c, c_stride, add});
   }
 
  private:
-  bool uses_library() const { return !kHasWideVectors && k_ * n_ * 16 > kSmallProduct; }
-
+  bool uses_library_ = false;
   Packed<T> packed_;
   Operand b_{};
   int64_t k_ = 0, n_ = 0;

@@ -70,7 +70,10 @@ template <class V>
 SIMD_INLINE V read(const void* source, int count) {
   constexpr int kCount = sizeof(V) / sizeof(Element<V>);
   V values{};
-  if (__builtin_constant_p(count) && count == kCount) return std::memcpy(&values, source, sizeof(V)), values;
+  if (__builtin_constant_p(count) && count == kCount) {
+    std::memcpy(&values, source, sizeof(V));
+    return values;
+  }
 #if defined(__AVX512F__)
   const uint64_t words = _bzhi_u64(~0ull, count * sizeof(Element<V>) / 2);
   if constexpr (sizeof(V) == 64) return V(_mm512_maskz_loadu_epi16(words, source));
@@ -81,7 +84,10 @@ SIMD_INLINE V read(const void* source, int count) {
     return V(_mm256_maskload_epi32(static_cast<const int*>(source), __m256i(mask)));
   }
 #endif
-  if (count == kCount) return std::memcpy(&values, source, sizeof(V)), values;
+  if (count == kCount) {
+    std::memcpy(&values, source, sizeof(V));
+    return values;
+  }
   for (int i = 0; i < count; ++i) {
     Element<V> value;
     std::memcpy(&value, static_cast<const char*>(source) + i * sizeof(value), sizeof(value));
@@ -174,6 +180,31 @@ SIMD_INLINE void for_each_vector(int64_t size, Body&& body) {
 }
 // Marks such a body, so that its full-width calls compile to plain loads and stores.
 #define SIMD_LAMBDA __attribute__((always_inline))
+
+// Copies Count elements, which fill whole vectors. memcpy might make a slow string instruction of it.
+template <int Count, class T>
+SIMD_INLINE void copy(const T* source, T* target) {
+  constexpr int kStep = kBytes / sizeof(T);
+  static_assert(Count % kStep == 0);
+#pragma GCC unroll 16
+  for (int i = 0; i < Count; i += kStep)
+    write(target + i, read<Vec<int32_t>>(source + i, kLanes<int32_t>), kLanes<int32_t>);
+}
+
+// Calls visit(lane) for the lanes in which a comparison holds, in order.
+template <class Mask, class Visit>
+SIMD_INLINE void for_each_lane(Mask holds, Visit visit) {
+  [[maybe_unused]] constexpr bool kIsNarrow = sizeof(Element<Mask>) == 4;
+#if defined(__AVX512F__)
+  uint32_t bits = kIsNarrow ? _mm512_movepi32_mask(__m512i(holds)) : _mm512_movepi64_mask(__m512i(holds));
+#elif defined(__AVX2__)
+  uint32_t bits = kIsNarrow ? _mm256_movemask_ps(__m256(holds)) : _mm256_movemask_pd(__m256d(holds));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes<Element<Mask>>; ++lane) bits |= holds[lane] & (1 << lane);
+#endif
+  for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
+}
 
 // Combines the lanes pairwise, in a fixed order.
 template <class V, class Combine>
