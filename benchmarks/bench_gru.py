@@ -80,7 +80,6 @@ def forward_flops(shape: Shape) -> float:
 def onnx_call(layer: nn.GRU, input: Tensor) -> Call:
     """ONNX Runtime's GRU operator with the layer's weights as constants, so that it packs them only once."""
     import onnx
-    import onnxruntime
 
     def reordered(tensor: Tensor) -> Tensor:
         reset, update, candidate = tensor.detach().chunk(3)
@@ -95,12 +94,18 @@ def onnx_call(layer: nn.GRU, input: Tensor) -> Call:
     tensors = [onnx.numpy_helper.from_array(value[None].numpy(), name) for name, value in constants.items()]
     graph = onnx.helper.make_graph([node], "gru", ends[0], ends[1], tensors)
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 14)], ir_version=8)
+    return in_onnx_runtime(model, input)
+
+
+def in_onnx_runtime(model: Any, input: Tensor) -> Call:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin within a call, but not into the other contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    feed = {"X": input.detach().numpy()}
+    feed = {session.get_inputs()[0].name: input.detach().numpy()}
     return lambda: session.run(None, feed)[0]
 
 
@@ -133,6 +138,24 @@ def against_onnx_runtime(shape: Shape, target: float) -> None:
         f"{name:46} {times[0] * 1e3:9.3f} ms  ONNX Runtime {times[1] * 1e3:9.3f} ms {ratio:7.2f}x  "
         f"target {target:g}x {'met' if ratio >= target else 'MISSED'}"
     )
+
+
+def exported(shape: Shape) -> None:
+    """Both layers through `torch.onnx.export`, with dynamic sizes."""
+    if not wanted(name := f"exported to ONNX {shape}") or (Settings.device, Settings.dtype) != (
+        "cpu",
+        torch.float32,
+    ):
+        return
+    input = random(*shape).detach()
+    dynamic = [dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)]
+    programs: list[Any] = [
+        torch.onnx.export(layer.eval(), (input,), dynamic_shapes=dynamic, verbose=False)
+        for layer in twins(GRU, nn.GRU, shape[2])
+    ]
+    ours, theirs = (in_onnx_runtime(program.model_proto, input) for program in programs)
+    check_agreement(torch.from_numpy(ours()), torch.from_numpy(theirs()))
+    compare(name, ours, {"nn.GRU": theirs}, 1)
 
 
 def cost_of_variants(shape: Shape) -> None:
@@ -246,6 +269,7 @@ def main() -> None:
             against_pytorch(shape, TARGETS[shape][0] if on_cpu and shape in TARGETS else 1)
     for shape, (_, target) in TARGETS.items():
         against_onnx_runtime(shape, target)
+        exported(shape)
     for shape in TARGETS:
         if on_cpu:
             cost_of_variants(shape)

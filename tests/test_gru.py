@@ -9,8 +9,11 @@ from torch import nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from tests.contract import (
+    KernelCalls,
     ModuleContract,
     OperatorContract,
     assert_accurate,
@@ -31,6 +34,7 @@ class LayerContract(OperatorContract):
     """A module as a function of its inputs and parameters."""
 
     is_module = True
+    ships = True
 
     def parameters(self, dtype):
         return {
@@ -88,6 +92,8 @@ class TestGRUCellFunction(LayerContract):
 
 class TestGRU(ModuleContract):
     repr_shows = "num_layers=2, batch_first=True, bidirectional=True, reset_after=False"
+    ships = True
+    batch_dims = (0, 1)
 
     def build(self, **factory):
         return GRU(3, 5, 2, batch_first=True, bidirectional=True, reset_after=False, **factory)
@@ -98,6 +104,7 @@ class TestGRU(ModuleContract):
 
 class TestGRUCell(ModuleContract):
     repr_shows = "GRUCell(3, 5, bias=False, gate_activation='hard_sigmoid')"
+    ships = True
 
     def build(self, **factory):
         return GRUCell(3, 5, False, gate_activation="hard_sigmoid", **factory)
@@ -215,18 +222,98 @@ def test_dropout_equals_pytorch(cpu):
     assert_identical(layer(input), layer(input))
 
 
+@pytest.fixture
+def cudnn_calls(monkeypatch):
+    """Sends the CPU down the route to cuDNN, which ends in torch.gru. Lists the calls' batch sizes, or None."""
+    calls, gru = [], torch.gru
+
+    def as_strict_as_cudnn(input, *args, **options):
+        if "hx" in options:
+            assert options["hx"].is_contiguous()
+            calls.append(args[0].tolist() if args else None)
+        return gru(input, *args, **options)
+
+    monkeypatch.setattr(cudnn, "_is_available", lambda input: True)
+    monkeypatch.setattr(torch, "gru", as_strict_as_cudnn)
+    return calls
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_the_route_to_cudnn(monkeypatch, form):
-    # The route ends in torch.gru, which also runs on the CPU.
-    monkeypatch.setattr(cudnn, "_is_available", lambda input: True)
+def test_the_route_to_cudnn(cudnn_calls, form):
     check_equals_pytorch("cpu", form, form != "padded", num_layers=2, bidirectional=True, batch_first=True)
+    assert len(cudnn_calls) == 1
 
 
-def test_the_route_to_cudnn_has_second_derivatives(monkeypatch):
-    monkeypatch.setattr(cudnn, "_is_available", lambda input: True)
-    layer, input = GRU(2, 3, 2).double(), torch.randn(3, 2, 2, dtype=torch.float64, requires_grad=True)
-    assert "TwiceDifferentiable" in layer(input)[0].grad_fn.name()
-    assert torch.autograd.gradgradcheck(layer, input, fast_mode=True)
+@pytest.mark.parametrize(
+    ("size", "lengths", "calls"),
+    [(3, None, [None]), (3, [1, 0, 2], []), (129, [1, 0, 2], [[2, 1]]), (129, [0, 0, 0], [])],
+)
+def test_cudnn_takes_a_learnt_state_and_wide_layers_with_lengths(cudnn_calls, size, lengths, calls):
+    layer = GRU(2, size, 2, bidirectional=True).double()
+    input = torch.randn(3, 3, 2, dtype=torch.float64, requires_grad=True)
+    learnt = torch.randn(4, 1, size, dtype=torch.float64, requires_grad=True)
+    hx, leaves = learnt.expand(4, 3, size), [input, learnt, *layer.parameters()]
+    expected = run_layers(layer, input, hx, lengths or [3] * 3, torch.zeros(3, 3, dtype=torch.bool))
+    assert_close(with_gradients(layer(input, hx, lengths=lengths), leaves), with_gradients(expected, leaves))
+    assert cudnn_calls == calls
+    assert torch.autograd.gradgradcheck(lambda input: layer(input, lengths=lengths), input, fast_mode=True)
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "expected"),
+    [(91300, (8, 0), True), (91002, (9, 0), False), (91500, (7, 5), False)],
+)
+def test_bfloat16_goes_to_cudnn_where_that_has_it(monkeypatch, version, capability, expected):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    assert cudnn.serves(torch.ones(1, dtype=torch.bfloat16)) == expected
+
+
+def test_only_calls_with_lengths_are_kept_out_of_cuda_graphs():
+    layer, input = GRU(2, 3), torch.randn(3, 2, 2)
+    for lengths in (None, [3, 1]):
+        with use_backend("native"), KernelCalls() as recorder:
+            layer(input, lengths=lengths)[0].sum().backward()
+        assert [torch.Tag.cudagraph_unsafe in op.tags for op in recorder.calls] == [bool(lengths)] * 2
+
+
+@pytest.mark.kernels
+def test_a_schedule_longer_than_one_launch_carries(device):
+    layer, input = GRU(1, 3, device=device), torch.randn(2, 601, 1, device=device)
+    lengths = torch.randint(1, 3, (601,))
+    assert_close(layer(input, lengths=lengths)[1][0], layer(input)[0][lengths - 1, torch.arange(601)])
+
+
+class Results(TorchDispatchMode):
+    """Records the size and dtype of every tensor that an operator returns."""
+
+    def __init__(self):
+        super().__init__()
+        self.elements, self.dtypes = 0, set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            self.elements += tensor.numel()
+            self.dtypes.add(tensor.dtype)
+        return result
+
+
+@pytest.mark.parametrize("form", ["lengths", "packed", "reset"])
+@pytest.mark.parametrize("options", [{}, dict(reset_after=False, gate_activation="hard_sigmoid")])
+def test_aten_is_linear_in_the_steps_and_needs_no_float64(form, options):
+    layer, elements = GRU(2, 3, bidirectional=True, **options), []
+    for steps in (10, 40):
+        input, lengths = torch.randn(steps, 8, 2, requires_grad=True), torch.arange(3, 11) * steps // 10
+        extras = {"lengths": lengths} | ({"reset": input[..., 0] > 1} if form == "reset" else {})
+        if form == "packed":
+            input, extras = pack_padded_sequence(input, lengths, enforce_sorted=False), {}
+        with use_backend("aten"), Results() as results:
+            layer(input, **extras)[1].sum().backward()
+        assert torch.float64 not in results.dtypes
+        elements.append(results.elements)
+    assert elements[1] <= 4.2 * elements[0]
 
 
 @pytest.mark.parametrize(("ours", "theirs"), [(GRU, nn.GRU), (GRUCell, nn.GRUCell)])
@@ -263,12 +350,15 @@ def test_float32_error_is_within_twice_pytorchs(cpu, steps, size):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("lengths", "reset_after"), [([1], True), ([2, 0, 3], True), ([3, 3], False)])
+@pytest.mark.parametrize(
+    ("lengths", "reset_after"),
+    [([1], True), ([1, 1, 1], False), ([1] * 7, True), ([1] * 13, True), ([2, 0, 3], True), ([3, 3], False)],
+)
 def test_wide_half_layers_are_as_accurate_as_a_half_loop(device, dtype, lengths, reset_after):
     # At this size the products may take their operands as halves.
-    layer = GRU(8, 384, reset_after=reset_after, dtype=dtype)
+    layer = GRU(9, 163, reset_after=reset_after, dtype=dtype)
     shape = max(lengths), len(lengths)
-    input, hx = torch.randn(*shape, 8).to(dtype), torch.randn(1, len(lengths), 384).to(dtype)
+    input, hx = torch.randn(*shape, 9).to(dtype), torch.randn(1, len(lengths), 163).to(dtype)
 
     def results(run, device, dtype):
         twin = copy.deepcopy(layer).to(device, dtype)
@@ -282,6 +372,23 @@ def test_wide_half_layers_are_as_accurate_as_a_half_loop(device, dtype, lengths,
     actual = results(lambda twin, *leaves: twin(*leaves, lengths=lengths), device, dtype)
     for mine, plain, exact in zip(actual, results(loop, "cpu", dtype), results(loop, "cpu", torch.float64)):
         assert (mine - exact).norm() <= 1.1 * (plain - exact).norm()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_wide_layers_under_autocast_are_as_accurate_as_pytorchs(device, dtype):
+    theirs, ours = nn.GRU(130, 130, device=device), GRU(130, 130, device=device)
+    ours.load_state_dict(theirs.state_dict())
+    input = torch.randn(5, 14, 130, device=device).to(dtype).requires_grad_()
+
+    def results(layer):
+        with torch.autocast(device, torch.bfloat16):
+            output = layer(input)[0]
+        return with_gradients([output], [input, *layer.parameters()])
+
+    exact = with_gradients(theirs(input.float())[:1], [input, *theirs.parameters()])
+    for mine, plain, wanted in zip(results(ours), results(theirs), exact):
+        assert (mine - wanted).float().norm() <= 1.1 * (plain - wanted).float().norm()
 
 
 @pytest.mark.kernels

@@ -77,6 +77,13 @@ def test_asks_which_hard_sigmoid_is_meant():
     assert layer.gate_activation == "hard_sigmoid_keras2"
 
 
+def test_says_that_a_backward_sequence_comes_in_another_order():
+    config = {"go_backwards": True, "return_sequences": True}
+    with pytest.raises(ValueError, match=r"output.flip\(1\)"):
+        GRU.from_keras(WEIGHTS[:3], config)
+    assert GRU.from_keras(WEIGHTS[:3], config, reverse=True).reverse
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -13,6 +13,7 @@ from torch_ops import GRUUnit, gru_unit, paddle, use_backend
 class TestGRUUnitFunction(OperatorContract):
     differentiable = ("input", "hidden", "weight", "bias")
     per_example = autocast = ("input", "hidden")
+    ships = True
 
     def arguments(self, examples, dtype):
         shapes = dict(input=(examples, 21), hidden=(examples, 7), weight=(7, 21), bias=(1, 21))
@@ -24,6 +25,7 @@ class TestGRUUnitFunction(OperatorContract):
 
 class TestGRUUnit(ModuleContract):
     repr_shows = "GRUUnit(5, activation='relu', origin_mode=False)"
+    ships = True
 
     def build(self, **factory):
         return GRUUnit(5, activation="relu", origin_mode=False, **factory)
@@ -35,6 +37,7 @@ class TestGRUUnit(ModuleContract):
 class TestDynamicGRU(OperatorContract):
     differentiable = ("input", "weight", "bias", "h_0")
     per_example = ("input", "lengths", "h_0")
+    ships = True
 
     def arguments(self, examples, dtype):
         shapes = dict(input=(examples, 3, 15), weight=(5, 15), bias=(1, 15), h_0=(examples, 5))
@@ -112,6 +115,14 @@ def test_update_gate_is_the_right_way_round(device, origin_mode, expected):
     input = torch.tensor([[math.log(3), 0, 0]], device=device)
     result = gru_unit(input, input.new_ones(1, 1), input.new_zeros(1, 3), origin_mode=origin_mode)
     assert result.hidden.item() == pytest.approx(expected)
+
+
+def test_everything_named_paddle_has_paddles_default():
+    unit, input, hidden = paddle.GRUUnit(3), torch.randn(2, 9), torch.randn(2, 3)
+    expected = gru_unit(input, hidden, unit.weight, unit.bias, origin_mode=False).hidden
+    assert_close(unit(input, hidden).hidden, expected)
+    assert_close(paddle.gru_unit(input, hidden, unit.weight, unit.bias).hidden, expected)
+    assert_close(paddle.dynamic_gru(input[:, None], [1, 1], unit.weight, unit.bias, hidden)[:, 0], expected)
 
 
 def test_paddle_codes_name_the_activations(device):

@@ -4,13 +4,14 @@
 // projected input, h the state, and both biases included:
 //
 //   r = gate(x_r + h W_r)    z = gate(x_z + h W_z)
-//   c = activation(x_c + r * (h W_c))   or, with the reset before the product,   activation(x_c + (r * h)
-//   W_c) h = z h + (1 - z) c                 or, in Paddle's default form,            (1 - z) h + z c
+//   c = activation(x_c + r * (h W_c))   or, with the reset first,    activation(x_c + (r * h) W_c)
+//   h = z h + (1 - z) c                 or, in Paddle's default form,  (1 - z) h + z c
 //
 // A step is a few matrix products with elementwise phases between them. This header has the phases.
 #pragma once
 
 #include "common/math.h"
+#include "common/product.h"
 
 namespace torch_ops::gru {
 
@@ -57,7 +58,7 @@ struct Cell {
   Form form;
   Activation activation, gate_activation;
 
-  HOST_DEVICE bool is_paddle() const { return form >= Form::paddle_origin; }
+  HOST_DEVICE bool is_paddle() const { return form == Form::paddle_origin || form == Form::paddle; }
   HOST_DEVICE bool resets_after() const { return form == Form::reset_after; }
   // Which of the three blocks of H each gate is. The candidate is block 2.
   HOST_DEVICE int reset_block() const { return is_paddle(); }
@@ -118,6 +119,9 @@ struct Site {
   HOST_DEVICE T* slot(int index) const { return workspace + index * pitch; }
 };
 
+template <class T>
+constexpr Dtype kAccumulator = std::is_same_v<T, double> ? Dtype::float64 : Dtype::float32;
+
 enum class Phase { begin, restart, gates, update, gates_and_update, end };
 
 // `Units` names a few of the H units: units.load(values) and units.store(values, x) touch only those.
@@ -126,7 +130,8 @@ struct Pass {
   using Value = T;
   Cell cell;
   Steps steps;
-  const T* weight;
+  Dtype operands;  // of the products, and the type of the weight
+  const void* weight;
   const T* first_state;    // (N, H), or null for zeros
   T* last_state;           // (N, H)
   Strides output_strides;  // on the way back, those of the output's gradient
@@ -295,23 +300,26 @@ void dispatch_phase(Phase phase, Body&& body) {
 
 // The launchers, for Forward and Backward of float and double.
 
-// Runs the whole pass, products included, or returns false where a loop around ATen's products is faster.
+// Runs the whole pass, products included, or returns false where common/gru_time_loop.h's StepByStep is
+// faster.
 template <class AnyPass>
-bool try_whole_pass(const AnyPass& pass);
+bool try_whole_pass(const AnyPass& pass, int64_t rows);
 
-// One phase of such a loop, for the first `sequences`. `workspaces` is (N, kSlots, H).
+// One phase of that loop, for the first `sequences`. `workspaces` is (N, kSlots, H).
 template <class AnyPass>
 void run_phase(const AnyPass& pass, Phase phase, int64_t t, int64_t sequences,
                typename AnyPass::Value* workspaces);
 
-// c (m, n) = a (m, k) b (k, n), with each pointer already at its layout's offset. False leaves it to ATen.
-template <class T>
-bool try_product(int64_t m, int64_t n, int64_t k, const T* a, Layout a_layout, const T* b, Layout b_layout,
-                 T* c, int64_t c_stride);
+// The sum of a matrix's rows, in its own type, which is an accumulator's. False leaves it to ATen.
+bool try_sum_rows(Operand matrix, int64_t rows, int64_t columns, void* sums);
 
-// Whether to hand the products of a layer in this half type to ATen as halves, rather than widen them. That
-// rounds their operands and results, but reads half the bytes and can use the device's matrix units.
-bool prefers_half_products(Dtype half, int64_t size, int64_t steps, int64_t rows);
+// Whether a layer's products should take their operands in this half type, rather than in float32. That
+// rounds them, but reads half the bytes and can use matrix units. `is_stored_so` says that the weights have
+// that type.
+bool prefers_half_products(Dtype half, bool is_stored_so, int64_t size, int64_t steps, int64_t rows);
+
+// Neither waits for the device nor reads `ids` after it has returned, so a CUDA graph can hold it.
+void copy_from_host(const int64_t* ids, int64_t count, int64_t* on_device);
 
 // Between a padded batch (T, N, width) and its rows (R, width). `unpad` leaves the padding out, `pad` fills
 // it with zeros, and `clear_padding` does only the latter.
@@ -319,12 +327,11 @@ enum class Move { unpad, pad, clear_padding };
 void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
                void* rows);
 
-#define TORCH_OPS_GRU_PASS(...)                     \
-  template bool try_whole_pass(const __VA_ARGS__&); \
+#define TORCH_OPS_GRU_PASS(...)                              \
+  template bool try_whole_pass(const __VA_ARGS__&, int64_t); \
   template void run_phase(const __VA_ARGS__&, Phase, int64_t, int64_t, __VA_ARGS__::Value*);
 #define TORCH_OPS_GRU_LAUNCHERS(T) \
   TORCH_OPS_GRU_PASS(Forward<T>)   \
-  TORCH_OPS_GRU_PASS(Backward<T>)  \
-  template bool try_product(int64_t, int64_t, int64_t, const T*, Layout, const T*, Layout, T*, int64_t);
+  TORCH_OPS_GRU_PASS(Backward<T>)
 
 }  // namespace torch_ops::gru

@@ -58,11 +58,12 @@ struct WeightsOfUnit {
 
   __device__ __forceinline__ WeightsOfUnit(const Pass<T>& pass, int block, int unit, bool is_forward) {
     const Layout layout = pass.cell.weight_block(block);
+    const T* weight = static_cast<const T*>(pass.weight) + layout.offset;
     const int64_t along = is_forward ? layout.row_stride : layout.column_stride;
     const int64_t across = is_forward ? layout.column_stride : layout.row_stride;
     UNROLLED for (int i = 0; i < Pitch; ++i) {
       const bool exists = unit < pass.cell.size && i < pass.cell.size;
-      values[i] = exists ? pass.weight[layout.offset + unit * across + i * along] : 0;
+      values[i] = exists ? weight[unit * across + i * along] : 0;
     }
   }
 
@@ -143,27 +144,46 @@ __global__ void __launch_bounds__(3 * Pitch) whole_pass_kernel(AnyPass pass) {
   if (runs_phases) pass.template apply<Phase::end>(pass.site(0, j, workspace, Pitch), units);
 }
 
+// The blocks run in waves, as many at a time as the registers hold, while the loop of launches takes a time
+// for each step that hardly depends on N. The costs are estimates, in steps of this kernel, of about 1 us.
+bool whole_pass_is_faster(const Steps& steps, int64_t rows, int threads, int weight_registers) {
+  constexpr int kRegistersPerMultiprocessor = 1 << 16, kOtherRegisters = 40;
+  constexpr int64_t kLoadingWeights = 8, kStepOfLaunches = 12;
+  const int64_t at_once = multiprocessor_count() *
+                          (kRegistersPerMultiprocessor / (threads * (weight_registers + kOtherRegisters)));
+  return (rows + kLoadingWeights * steps.sequences) / at_once <= kStepOfLaunches * steps.count;
+}
+
 template <int Pitch, class AnyPass>
-bool try_pitch(const AnyPass& pass) {
+bool try_pitch(const AnyPass& pass, int64_t rows) {
   using T = typename AnyPass::Value;
-  constexpr size_t kRegisterBytes = 512;  // 128 of the 168 registers that each of 384 threads can have
-  if constexpr (Pitch * sizeof(T) <= kRegisterBytes) {
-    if (pass.cell.size <= Pitch) {
+  constexpr int kThreads = 3 * Pitch, kWeightRegisters = Pitch * sizeof(T) / 4;
+  if constexpr (kWeightRegisters <= 128) {  // of the 168 that each of 384 threads can have
+    if (pass.cell.size <= Pitch && whole_pass_is_faster(pass.steps, rows, kThreads, kWeightRegisters)) {
       launch(whole_pass_kernel<AnyPass, Pitch>,
-             {pass.steps.sequences, 3 * Pitch, kSharedSlots * Pitch * sizeof(T)}, pass);
+             {pass.steps.sequences, kThreads, kSharedSlots * Pitch * sizeof(T)}, pass);
       return true;
     }
   }
   return false;
 }
 
+// Ids that travel as a kernel's argument, which may take 4 KB.
+struct Parcel {
+  static constexpr int kCapacity = 500;
+  int64_t ids[kCapacity];
+};
+
+__global__ void unpack_parcel_kernel(const Parcel parcel, int64_t count, int64_t* target) {
+  if (global_thread() < count) target[global_thread()] = parcel.ids[global_thread()];
+}
+
 }  // namespace
 
 template <class AnyPass>
-bool try_whole_pass(const AnyPass& pass) {
-  // Every block loads all the weights, which a large batch of very short sequences does not repay.
-  if (pass.steps.sequences > 256 * pass.steps.count) return false;
-  return try_pitch<32>(pass) || try_pitch<64>(pass) || try_pitch<128>(pass);
+bool try_whole_pass(const AnyPass& pass, int64_t rows) {
+  if (pass.operands != kAccumulator<typename AnyPass::Value>) return false;
+  return try_pitch<32>(pass, rows) || try_pitch<64>(pass, rows) || try_pitch<128>(pass, rows);
 }
 
 template <class AnyPass>
@@ -175,14 +195,23 @@ void run_phase(const AnyPass& pass, Phase phase, int64_t t, int64_t sequences,
   });
 }
 
-// Products belong to cuBLAS.
-template <class T>
-bool try_product(int64_t, int64_t, int64_t, const T*, Layout, const T*, Layout, T*, int64_t) {
-  return false;
-}
+bool try_sum_rows(Operand, int64_t, int64_t, void*) { return false; }
 
 // Up to this size the weights stay on chip instead.
-bool prefers_half_products(Dtype, int64_t size, int64_t, int64_t) { return size > 128; }
+bool prefers_half_products(Dtype half, bool, int64_t size, int64_t, int64_t) {
+  return size > 128 && product_dtype(half) == half;
+}
+
+// A copy from pageable memory cannot be captured, and a captured one from pinned memory reads it at each
+// replay.
+void copy_from_host(const int64_t* ids, int64_t count, int64_t* on_device) {
+  for (int64_t first = 0; first < count; first += Parcel::kCapacity) {
+    const int64_t size = std::min<int64_t>(count - first, int64_t{Parcel::kCapacity});
+    Parcel parcel{};
+    std::copy_n(ids + first, size, parcel.ids);
+    launch(unpack_parcel_kernel, thread_each(size), parcel, size, on_device + first);
+  }
+}
 
 void move_rows(Move move, Dtype dtype, const Steps& steps, int64_t width, void* padded, Strides strides,
                void* rows) {

@@ -1,10 +1,10 @@
-// The GRU's matrix products, by the device's own kernel or by ATen.
+// The GRU's products over all steps, on parts of tensors.
 #pragma once
 
 #include <ATen/ops/mm.h>
 
-#include "common/gru.h"
-#include "ops/binding.h"
+#include "common/gru_time_loop.h"
+#include "ops/product.h"
 
 namespace torch_ops::gru {
 
@@ -26,50 +26,48 @@ struct View {
             count,
             {layout.offset + first * layout.column_stride, layout.row_stride, layout.column_stride}};
   }
+  Operand operand() const {
+    const char* data = read_pointer<char>(owner) + layout.offset * owner.element_size();
+    return {operand_dtype(owner.scalar_type()), data, layout.row_stride, layout.column_stride};
+  }
+  void* target() const { return write_pointer<char>(owner) + layout.offset * owner.element_size(); }
   Tensor tensor() const {
     return owner.as_strided({rows, columns}, {layout.row_stride, layout.column_stride},
                             owner.storage_offset() + layout.offset);
   }
 };
 
-// `count` consecutive gate blocks of a tensor that is laid out as the recurrent weight: (H, count * H).
-inline View weight_blocks(const Cell& cell, const Tensor& weight, int first, int count) {
-  return {weight, cell.size, count * cell.size, cell.weight_block(first)};
+// Gate blocks of a tensor that is laid out as the recurrent weight: (H, blocks * H).
+inline View weight_blocks(const Cell& cell, const Tensor& weight, Range blocks) {
+  return {weight, cell.size, blocks.size() * cell.size, cell.weight_block(blocks.begin)};
 }
 
-// c = a b, or c += a b, in the dtype of b.
-inline void multiply_on_aten(Tensor c, const Tensor& a, const Tensor& b, bool add = false) {
-  const Tensor left = a.scalar_type() == b.scalar_type() ? a : a.to(b.scalar_type());
-  if (c.scalar_type() != b.scalar_type()) {
-    add ? c.add_(at::mm(left, b)) : c.copy_(at::mm(left, b));
-  } else if (add) {
-    c.addmm_(left, b);
-  } else {
-    at::mm_out(c, left, b);
+// Up to this depth, a result that is wanted as halves is written so. A float32 copy would cost too much.
+constexpr int64_t kShallow = 256;
+
+// c = a b, in the type of b. If c is a half, so are the others.
+inline void multiply(const View& c, const View& a, const View& b) {
+  if (c.layout.column_stride != 1) return multiply(c.transposed(), b.transposed(), a.transposed());
+  if (a.columns == 0) {
+    c.tensor().zero_();
+  } else if (c.owner.element_size() == 2) {
+    Tensor halves = c.tensor();
+    at::mm_out(halves, a.tensor(), b.tensor());
+  } else if (c.rows > 0 && c.columns > 0) {
+    compute({.operands = b.operand().dtype,
+             .m = c.rows,
+             .n = c.columns,
+             .k = a.columns,
+             .a = a.operand(),
+             .b = b.operand(),
+             .c = c.target(),
+             .c_stride = c.layout.row_stride});
   }
 }
 
-// c = a b. If b has type T, so have the others.
-template <class T>
-void multiply(const View& c, const View& a, const View& b) {
-  if (c.layout.column_stride != 1) return multiply<T>(c.transposed(), b.transposed(), a.transposed());
-  if (a.columns == 0) return void(c.tensor().zero_());
-  if (c.rows == 0 || c.columns == 0) return;
-  if (b.owner.element_size() != sizeof(T) ||
-      !try_product(c.rows, c.columns, a.columns, read_pointer<T>(a.owner) + a.layout.offset, a.layout,
-                   read_pointer<T>(b.owner) + b.layout.offset, b.layout,
-                   write_pointer<T>(c.owner) + c.layout.offset, c.layout.row_stride)) {
-    multiply_on_aten(c.tensor(), a.tensor(), b.tensor());
-  }
-}
-
-// `sums` is one row. A host kernel reads a row of ones from one value, with strides of zero.
-template <class T>
-void sum_rows(const View& sums, const View& matrix) {
-  static constexpr T kOne = 1;
-  if (matrix.rows == 0 || !try_product(1, matrix.columns, matrix.rows, &kOne, {},
-                                       read_pointer<T>(matrix.owner) + matrix.layout.offset, matrix.layout,
-                                       write_pointer<T>(sums.owner) + sums.layout.offset, 0)) {
+// `sums` is one row.
+inline void sum_rows(const View& sums, const View& matrix) {
+  if (matrix.rows == 0 || !try_sum_rows(matrix.operand(), matrix.rows, matrix.columns, sums.target())) {
     sums.tensor().copy_(matrix.tensor().sum(0));
   }
 }

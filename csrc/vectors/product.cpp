@@ -2,6 +2,7 @@
 #include "vectors/gemm.h"
 
 #include "cpu/parallel.h"
+#include "vectors/thin_product.h"
 
 namespace torch_ops {
 namespace {
@@ -53,6 +54,7 @@ Dtype product_dtype(Dtype operands) {
 }
 
 bool try_own_product(const Product& product) {
+  if (try_thin_product(product)) return true;
   if (library_is_faster(product)) return false;
   const int64_t m = product.m, n = product.n, k = product.k;
   const double work = (m + 4.0) * n * k;

@@ -221,6 +221,10 @@ class Operator:
             return _run_eagerly(self, *args)
         return self._compiled_aten_op(*args) if backends.mode == "aten" else self._compiled_op(*args)
 
+    def on_aten(self, *args: Any, **keywords: Any) -> Any:
+        """The same call on the ATen version, for sizes at which that is the faster one."""
+        return self.aten(*_in_order(self._names, args, keywords))
+
     def _run_in_program(self, *args: Any) -> Any:
         """A program that was exported with this operator in it may yet go on to ONNX."""
         return self._standalone(*args) if is_traced(args[0]) and export.is_for_onnx() else self._run(*args)

@@ -14,6 +14,7 @@ _DEFAULTS = {
     "use_bias": True,
     "reset_after": True,
     "go_backwards": False,
+    "return_sequences": False,
 }
 _ACTIVATIONS = {None: "identity", "linear": "identity", "sigmoid": "sigmoid", "tanh": "tanh", "relu": "relu"}
 # What a GRU here does not do, and what to do instead.
@@ -83,6 +84,11 @@ def convert(
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be the dict from get_config(), got {type(config).__name__}")
     settings, bidirectional = _directions(config)
+    if settings["go_backwards"] and settings["return_sequences"] and "reverse" not in options:
+        raise ValueError(
+            "With go_backwards=True Keras returns the last step first, and a GRU here keeps the input's order. "
+            "Pass reverse=True, and take output.flip(1) where the model needs the order of Keras."
+        )
     arguments = {
         "bias": bool(settings["use_bias"]),
         "batch_first": True,

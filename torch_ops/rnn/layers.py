@@ -1,29 +1,57 @@
 """Drop-in replacements for `nn.GRUCell` and `nn.GRU`."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core import export
 from .._core.checks import check_integer, check_shape, check_tensor
+from ..ops.gru_layer import gru_layer, refuse_packed
+from ..ops.gru_onnx import gru_node
+from ..ops.gru_variants import (
+    STANDARD,
+    Activation,
+    Variant,
+    check_values,
+    checked_variant,
+    describe_activations,
+    fastest,
+)
+from ..ops.lengths import checked_lengths, longest, on_real_steps
+from ..ops.product import operand_dtype
 from . import cudnn, keras
-from .recurrence import check_values, checked_lengths, fastest, gru_layer
-from .variants import RESET_AFTER, RESET_BEFORE, STANDARD, Activation, describe_activations, variant
+
+Weights = list[list[Any]]  # for each layer and direction: weight_ih, weight_hh, and any bias_ih and bias_hh
+
+_ONE_STEP = (None, None, None)  # the operator's lengths, batch_sizes and reset
 
 
 class _Options:
-    """What the cell and the layer add to PyTorch's base classes."""
+    """What the cell and the layer add to PyTorch's base classes. A converted layer has these defaults."""
+
+    reset_after = True
+    activation: Activation = "tanh"
+    gate_activation: Activation = "sigmoid"
 
     def _set_options(self, reset_after: bool, activation: Activation, gate_activation: Activation) -> None:
-        self.reset_after, self.activation, self.gate_activation = reset_after, activation, gate_activation
-        self._variant()
+        self.reset_after = reset_after
+        self.activation = activation
+        self.gate_activation = gate_activation
+        self.variant()
 
-    def _variant(self) -> tuple[int, int, int]:
-        return variant(
-            RESET_AFTER if self.reset_after else RESET_BEFORE, self.activation, self.gate_activation
+    def variant(self) -> Variant:
+        """The names of the form and of both activations."""
+        form = "reset_after" if self.reset_after else "reset_before"
+        return checked_variant(form, self.activation, self.gate_activation)
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(
+            "TorchScript needs PyTorch's own GRUs: call torch_ops.to_torch(model) first"
         )
 
     def _describe_options(self) -> str:
@@ -43,7 +71,28 @@ def _check_input(input: Tensor, weight_ih: Tensor, *leading: tuple[str, ...]) ->
 
 
 class GRUCell(nn.RNNCellBase, _Options):
-    """`nn.GRUCell`, with the same parameters, and a choice of variant: see `GRU`."""
+    """`nn.GRUCell`, with the same parameters and a choice of variant. `GRU` has the equations.
+
+    Args:
+        input_size: the number of input features.
+        hidden_size: H.
+        bias: whether there are `bias_ih` and `bias_hh`.
+        reset_after: whether the reset gate comes after the recurrent product, as in PyTorch.
+        activation: the candidate's, by a name as for `GRU`.
+        gate_activation: that of both gates.
+        device, dtype: of the parameters.
+
+    Shape:
+        - Input: `input` (N, input_size) and `hx` (N, H), or both without N.
+        - Output: the next state, shaped as `hx`.
+
+    Example:
+        >>> cell, h = torch_ops.GRUCell(8, 16), None
+        >>> for step in torch.randn(5, 3, 8):
+        ...     h = cell(step, h)
+        >>> h.shape
+        torch.Size([3, 16])
+    """
 
     def __init__(
         self,
@@ -70,10 +119,13 @@ class GRUCell(nn.RNNCellBase, _Options):
             check_values("hx", hx, weight_ih)
             check_shape("hx", hx, (input.shape[0], self.hidden_size) if batched else (self.hidden_size,))
         if not batched:
-            input, hx = input.unsqueeze(0), None if hx is None else hx.unsqueeze(0)
+            input = input.unsqueeze(0)
+            hx = None if hx is None else hx.unsqueeze(0)
         weights = weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
         run = fastest(gru_layer, input, self.hidden_size)
-        output = run(input, hx, *weights, None, None, None, self._variant(), False)[0]
+        output, _ = run(
+            input, hx, *weights, *_ONE_STEP, *self.variant(), operand_dtype(input, weight_ih), reverse=False
+        )
         return output if batched else output.squeeze(0)
 
     def extra_repr(self) -> str:
@@ -82,7 +134,7 @@ class GRUCell(nn.RNNCellBase, _Options):
 
 # The base of nn.GRU rather than nn.GRU itself, whose instances torch.compile refuses to trace.
 class GRU(nn.RNNBase, _Options):
-    """`nn.GRU`, with the same parameters, gate order (r, z, c) and initialisation, and more variants.
+    """`nn.GRU`, with the same parameters, gate order (r, z, c) and initialisation, and more variants::
 
         r = gate_activation(W_ir x + b_ir + W_hr h + b_hr)
         z = gate_activation(W_iz x + b_iz + W_hz h + b_hz)
@@ -91,9 +143,34 @@ class GRU(nn.RNNBase, _Options):
         h = z * h + (1 - z) * c
 
     An activation is "identity", "sigmoid", "tanh", "relu", "hard_sigmoid" (slope 1/6) or
-    "hard_sigmoid_keras2" (slope 0.2). With `reverse`, every layer reads from the last step to the first; the
-    outputs stay in input order.
+    "hard_sigmoid_keras2" (slope 0.2).
+
+    Args:
+        input_size: the number of input features.
+        hidden_size: H.
+        num_layers: how many layers are stacked.
+        bias: whether the layers have `bias_ih` and `bias_hh`.
+        batch_first: whether the input and the output begin with N rather than T.
+        dropout: the probability of dropout between layers, in training.
+        bidirectional: whether each layer also reads backwards, with weights of its own.
+        reset_after: whether the reset gate comes after the recurrent product, as in PyTorch.
+        activation: the candidate's.
+        gate_activation: that of both gates.
+        reverse: whether every layer reads from a row's last step to its first. The outputs stay in input order.
+        device, dtype: of the parameters.
+
+    Shape:
+        - Input: (T, N, input_size), (T, input_size) or a `PackedSequence`; see `forward` for the rest.
+        - Output: `output` (T, N, directions * H) and `h_n` (num_layers * directions, N, H).
+
+    Example:
+        >>> layer = torch_ops.GRU(8, 16, batch_first=True, bidirectional=True)
+        >>> output, h_n = layer(torch.randn(3, 5, 8), lengths=[5, 0, 2])
+        >>> output.shape, h_n.shape
+        (torch.Size([3, 5, 32]), torch.Size([2, 3, 16]))
     """
+
+    reverse = False
 
     def __init__(
         self,
@@ -117,26 +194,36 @@ class GRU(nn.RNNBase, _Options):
             check_integer(name, size, 1)
         if reverse and bidirectional:
             raise ValueError("reverse must be False when bidirectional is True, which already runs both ways")
-        layout = (
+        super().__init__(
+            "GRU",
             int(input_size),
             int(hidden_size),
             int(num_layers),
-            bias,
-            batch_first,
-            dropout,
-            bidirectional,
+            bias=bias,
+            batch_first=batch_first,
+            dropout=dropout,
+            bidirectional=bidirectional,
+            device=device,
+            dtype=dtype,
         )
-        super().__init__("GRU", *layout, device=device, dtype=dtype)
         self._set_options(reset_after, activation, gate_activation)
         self.reverse = reverse
 
     @classmethod
     def from_keras(cls, weights: Sequence[Any], config: Mapping[str, Any], **options: Any) -> "GRU":
-        """A batch-first layer from `get_weights()` and `get_config()` of a Keras GRU, or Bidirectional GRU.
+        """A batch-first layer from a Keras GRU, or a Bidirectional one.
 
-        `options` go to the constructor and override the configuration. Keras's "hard_sigmoid" changed its
-        slope between versions, so it must be named here: `gate_activation="hard_sigmoid"` for Keras 3, or
-        "hard_sigmoid_keras2".
+        Args:
+            weights: the Keras layer's `get_weights()`.
+            config: its `get_config()`. Missing keys have the defaults of Keras.
+            **options: for the constructor, over the configuration. Keras's "hard_sigmoid" changed its slope
+                between versions, so it must be named here: `gate_activation="hard_sigmoid"` for Keras 3, or
+                "hard_sigmoid_keras2".
+
+        Example:
+            >>> weights = [torch.randn(8, 48), torch.randn(16, 48), torch.randn(48)]
+            >>> torch_ops.GRU.from_keras(weights, {"units": 16, "reset_after": False})
+            GRU(8, 16, batch_first=True, reset_after=False)
         """
         arguments, state = keras.convert(weights, config, options)
         layer = cls(**arguments)
@@ -161,17 +248,17 @@ class GRU(nn.RNNBase, _Options):
             reset: bool, shaped like the input without its last dimension. Where it is true, a new sequence
                 begins from a zero state. Neither direction carries anything across that boundary.
         """
-        weights = [getattr(self, name) for name in self._flat_weights_names]
+        weights = self.all_weights
         if isinstance(input, PackedSequence):
             if lengths is not None or reset is not None:
                 raise ValueError("lengths and reset must be None for a PackedSequence; pass a padded input")
             return self._forward_packed(input, hx, weights)
 
         batch_first = self.batch_first
-        batched = _check_input(input, weights[0], ("N", "T") if batch_first else ("T", "N"), ("T",)) == 3
+        batched = _check_input(input, weights[0][0], ("N", "T") if batch_first else ("T", "N"), ("T",)) == 3
         count = input.shape[0 if batch_first else 1] if batched else 1
         if hx is not None:
-            self._check_state(hx, (count,) if batched else (), weights[0])
+            self._check_state(hx, (count,) if batched else (), weights)
         if lengths is not None:
             lengths = checked_lengths(lengths, count)
         if reset is not None:
@@ -180,71 +267,106 @@ class GRU(nn.RNNBase, _Options):
 
         if not batched:
             hx, reset = (None if tensor is None else tensor.unsqueeze(1) for tensor in (hx, reset))
-            output, h_n = self._run(input.unsqueeze(1), hx, weights, lengths, None, reset)
+            output, h_n = self._run(weights, input.unsqueeze(1), hx, lengths=lengths, reset=reset)
             return output.squeeze(1), h_n.squeeze(1)
         if batch_first:
-            output, h_n = self._run(
-                input.transpose(0, 1), hx, weights, lengths, None, None if reset is None else reset.t()
-            )
+            reset = None if reset is None else reset.t()
+            output, h_n = self._run(weights, input.transpose(0, 1), hx, lengths=lengths, reset=reset)
             return output.transpose(0, 1), h_n
-        return self._run(input, hx, weights, lengths, None, reset)
+        return self._run(weights, input, hx, lengths=lengths, reset=reset)
 
-    def _check_state(self, hx: Tensor, batch: tuple[int, ...], weight: Tensor) -> None:
-        check_values("hx", hx, weight)
-        check_shape("hx", hx, (len(self._all_weights), *batch, self.hidden_size))
+    def _check_state(self, hx: Tensor, batch: tuple[int, ...], weights: Weights) -> None:
+        check_values("hx", hx, weights[0][0])
+        check_shape("hx", hx, (len(weights), *batch, self.hidden_size))
 
     def _forward_packed(
-        self, input: PackedSequence, hx: Tensor | None, weights: list[Tensor]
+        self, input: PackedSequence, hx: Tensor | None, weights: Weights
     ) -> tuple[PackedSequence, Tensor]:
+        if export.is_standalone():
+            refuse_packed()
         data, batch_sizes, sorted_indices, unsorted_indices = input
-        _check_input(data, weights[0], ("rows",))
+        _check_input(data, weights[0][0], ("rows",))
         count = int(batch_sizes[0]) if sorted_indices is None else sorted_indices.shape[0]
         if hx is None:
-            hx = data.new_zeros(len(self._all_weights), count, self.hidden_size)
+            hx = data.new_zeros(len(weights), count, self.hidden_size)
         else:
-            self._check_state(hx, (count,), weights[0])
+            self._check_state(hx, (count,), weights)
             hx = self.permute_hidden(hx, sorted_indices)
-        output, h_n = self._run(data, hx, weights, None, batch_sizes, None)
+        output, h_n = self._run(weights, data, hx, batch_sizes)
         packed = PackedSequence(output, batch_sizes, sorted_indices, unsorted_indices)
         return packed, self.permute_hidden(h_n, unsorted_indices)
 
     def _run(
         self,
+        weights: Weights,
         input: Tensor,
         hx: Tensor | None,
-        weights: list[Tensor],
-        lengths: Tensor | None,
-        batch_sizes: Tensor | None,
-        reset: Tensor | None,
+        batch_sizes: Tensor | None = None,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """All layers, on a time-major input."""
-        codes = self._variant()
-        plain = codes == STANDARD and not self.reverse and lengths is None and reset is None
+        """All layers, on a time-major or packed input."""
         dropout = self.dropout if self.training and self.num_layers > 1 else 0.0
-        if plain and cudnn.serves(input):
-            return cudnn.run(self, input, hx, weights, dropout, batch_sizes)
-        return self._run_layers(input, hx, weights, dropout, lengths, batch_sizes, reset, codes)
+        if cudnn.serves(input) and self.variant() == STANDARD and not self.reverse and reset is None:
+            run = functools.partial(self._run_on_cudnn, weights, dropout)
+            state = input.new_zeros(len(weights), input.shape[1], self.hidden_size) if hx is None else hx
+            if lengths is None:
+                return run(input, state, batch_sizes)
+            if cudnn.repays_packing(input, self.hidden_size):
+                lengths = lengths.cpu()
+                if longest(lengths, len(input)) > 0:
+                    return on_real_steps(run, input, state, lengths)
+        return self._run_layers(weights, dropout, input, hx, batch_sizes, lengths, reset)
+
+    def _run_on_cudnn(
+        self, weights: Weights, dropout: float, input: Tensor, hx: Tensor, batch_sizes: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        width = len(weights[0])
+
+        def again(input: Tensor, hx: Tensor, *flat: Tensor) -> tuple[Tensor, Tensor]:
+            grouped = [list(flat[start : start + width]) for start in range(0, len(flat), width)]
+            return self._run_layers(grouped, dropout, input, hx, batch_sizes)
+
+        flat = [weight for own in weights for weight in own]
+        return cudnn.run(self, input, hx, batch_sizes, flat, dropout, again)
 
     def _run_layers(
-        self, input: Tensor, hx: Tensor | None, weights: Sequence[Tensor], dropout: float, *options: Any
+        self,
+        weights: Weights,
+        dropout: float,
+        input: Tensor,
+        hx: Tensor | None,
+        batch_sizes: Tensor | None,
+        lengths: Tensor | None = None,
+        reset: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        no_bias = () if self.bias else (None, None)
-        parts, width = len(self._all_weights), 4 - len(no_bias)
-        run = fastest(gru_layer, input, self.hidden_size) if input.dim() == 3 else gru_layer
-        if parts == 1:
-            return run(input, hx, *weights, *no_bias, *options, self.reverse)
+        if not self.bias:
+            weights = [[*own, None, None] for own in weights]
+        variant = self.variant()
+        options = lengths, batch_sizes, reset, *variant, operand_dtype(input, weights[0][0])
+        run = fastest(gru_layer, input, self.hidden_size) if batch_sizes is None else gru_layer
+        if len(weights) == 1:
+            return run(input, hx, *weights[0], *options, reverse=self.reverse)
 
-        states = [None] * parts if hx is None else hx.unbind()
         directions = (False, True) if self.bidirectional else (self.reverse,)
-        last_states: list[Tensor] = []
-        for layer in range(self.num_layers):
-            if layer and dropout:
+        as_onnx_node = reset is None and export.is_standalone() and export.is_for_onnx()
+        last_states = []
+        for first in range(0, len(weights), len(directions)):
+            if first and dropout:
                 input = F.dropout(input, dropout)
+            parts = slice(first, first + len(directions))
+            if as_onnx_node:  # One node takes both directions.
+                hidden = None if hx is None else hx[parts]
+                input, last_state = gru_node(
+                    input, hidden, weights[parts], lengths, variant, reverse=self.reverse
+                )
+                last_states.append(last_state)
+                continue
             outputs = []
-            for reverse in directions:
-                part = len(last_states)
-                own = weights[part * width : (part + 1) * width]
-                output, last_state = run(input, states[part], *own, *no_bias, *options, reverse)
+            for part, reverse in enumerate(directions, first):
+                output, last_state = run(
+                    input, None if hx is None else hx[part], *weights[part], *options, reverse=reverse
+                )
                 outputs.append(output)
                 last_states.append(last_state)
             input = torch.cat(outputs, -1) if self.bidirectional else outputs[0]

@@ -1,127 +1,37 @@
-"""One GRU step on an input that is already projected, with PaddlePaddle's weight layout."""
+"""`gru_unit` as a module."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import FLOATS, accumulator_dtype, check_integer, check_shape, check_tensor
-from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
-from . import aten
-from .recurrence import check_values, fake_gradients, fastest, only_needed
-from .variants import PADDLE, PADDLE_ORIGIN, Activation, Variant, describe_activations, variant
-
-
-class GRUUnitOutput(NamedTuple):
-    hidden: Tensor  # (N, H)
-    reset_hidden_prev: Tensor  # (N, H): the reset gate times the old state
-    gate: Tensor  # (N, 3H): the update gate, the reset gate and the candidate
-
-
-_REALS = "Tensor input, Tensor hidden, Tensor weight, Tensor? bias"
-
-
-def _fake_forward(input: Tensor, hidden: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    wide = accumulator_dtype(weight.dtype)
-    carried, gates = (like.new_empty(like.shape, dtype=wide) for like in (hidden, input))
-    return input.new_empty(hidden.shape), carried, gates
-
-
-# The second and third results are in the accumulator's dtype, as backward needs them.
-_forward_kernel = Kernel(f"_gru_unit({_REALS}, int[] variant) -> (Tensor, Tensor, Tensor)", _fake_forward).op
-_backward_kernel = Kernel(
-    f"_gru_unit_backward({_REALS}, Tensor carried, Tensor gates, int[] variant, Tensor? grad_output, "
-    "bool[4] needs) -> (Tensor, Tensor, Tensor, Tensor)",
-    fake_gradients,
-).op
-
-
-def _rounded(output: Tensor, carried: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if gates.dtype == output.dtype:
-        return output, carried, gates
-    return output, carried.to(output.dtype), gates.to(output.dtype)
-
-
-class _GRUUnit(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, input: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, codes: Variant
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        output, carried, gates = _forward_kernel(input, hidden, weight, bias, codes)
-        results = _rounded(output, carried, gates)
-        ctx.save_for_backward(input, hidden, weight, bias, carried, gates)
-        ctx.codes = codes
-        ctx.mark_non_differentiable(*results[1:])
-        ctx.set_materialize_grads(False)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
-        if needs_aten_backward():
-            return backward_through(_gru_unit.aten, (*saved[:4], ctx.codes), needs, grads[:1])
-        return only_needed(_backward_kernel(*saved, ctx.codes, grads[0], needs[:4]), needs)
-
-
-_gru_unit = Operator(
-    f"gru_unit({_REALS}, int[] variant) -> (Tensor, Tensor, Tensor)",
-    _GRUUnit,
-    aten.gru_unit,
-    lambda *args: _rounded(*_forward_kernel(*args)),
-)
-
-
-def check_paddle_weights(weight: Tensor, bias: Tensor | None) -> int:
-    """Returns H."""
-    check_tensor("weight", weight, FLOATS)
-    shape = weight.shape
-    if len(shape) != 2 or shape[1] != 3 * shape[0] or shape[0] == 0:
-        raise ValueError(f"weight must have shape (H, 3H) with H at least 1, got {tuple(shape)}")
-    if bias is not None:
-        check_tensor("bias", bias, (weight.dtype,), weight)
-        check_shape("bias", bias, (1, shape[1]), (shape[1],))
-    return shape[0]
-
-
-def gru_unit(
-    input: Tensor,
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    activation: Activation = "tanh",
-    gate_activation: Activation = "sigmoid",
-    origin_mode: bool = True,
-) -> GRUUnitOutput:
-    """One step of a GRU that applies its reset gate before the recurrent product.
-
-        u, r = gate_activation(x[:, :2H] + hidden @ W_ur)      with x = input + bias
-        c    = activation(x[:, 2H:] + (r * hidden) @ W_c)
-        new  = u * hidden + (1 - u) * c                        or (1 - u) * hidden + u * c without origin_mode
-
-    Args:
-        input: (N, 3H), already projected.
-        hidden: (N, H).
-        weight: (H, 3H). Its memory holds W_ur (H, 2H) and then W_c (H, H), so they are not column blocks.
-        bias: (1, 3H) or (3H,).
-
-    Returns:
-        `hidden`, the new state; `reset_hidden_prev`, r * hidden; and `gate`, [u, r, c]. Only the first has a
-        gradient.
-    """
-    codes = variant(PADDLE_ORIGIN if origin_mode else PADDLE, activation, gate_activation)
-    size = check_paddle_weights(weight, bias)
-    check_values("input", input, weight)
-    check_values("hidden", hidden, weight)
-    if input.dim() != 2 or input.shape[1] != 3 * size:
-        raise ValueError(f"input must have shape (N, {3 * size}), got {tuple(input.shape)}")
-    check_shape("hidden", hidden, (input.shape[0], size))
-    return GRUUnitOutput(*fastest(_gru_unit, input, size)(input, hidden, weight, bias, codes))
+from .._core.checks import check_integer
+from ..ops.gru_unit import GRUUnitOutput, gru_unit
+from ..ops.gru_variants import Activation, checked_variant, describe_activations
 
 
 class GRUUnit(nn.Module):
-    """`gru_unit` with its `weight` (H, 3H) and `bias` (1, 3H), which start as `nn.GRUCell`'s do."""
+    """`gru_unit` with its `weight` (H, 3H) and `bias` (1, 3H), which start as `nn.GRUCell`'s do.
+
+    For a model from PaddlePaddle take `paddle.GRUUnit`, which has Paddle's default for `origin_mode`.
+
+    Args:
+        hidden_size: H.
+        bias: whether there is a bias.
+        activation: the candidate's, as for `gru_unit`.
+        gate_activation: that of both gates.
+        origin_mode: whether the update gate is the share of the old state.
+        device, dtype: of the parameters.
+
+    Shape:
+        - Input: `input` (N, 3H), already projected, and `hidden` (N, H).
+        - Output: `hidden` (N, H), `reset_hidden_prev` (N, H) and `gate` (N, 3H).
+
+    Example:
+        >>> unit = torch_ops.GRUUnit(16)
+        >>> unit(torch.randn(2, 48), torch.zeros(2, 16)).hidden.shape
+        torch.Size([2, 16])
+    """
 
     bias: Tensor | None
 
@@ -138,9 +48,11 @@ class GRUUnit(nn.Module):
     ) -> None:
         super().__init__()
         check_integer("hidden_size", hidden_size, 1)
-        variant(PADDLE, activation, gate_activation)
-        self.hidden_size, self.origin_mode = hidden_size, origin_mode
-        self.activation, self.gate_activation = activation, gate_activation
+        checked_variant("paddle", activation, gate_activation)
+        self.hidden_size = hidden_size
+        self.activation = activation
+        self.gate_activation = gate_activation
+        self.origin_mode = origin_mode
         self.weight = nn.Parameter(torch.empty(hidden_size, 3 * hidden_size, device=device, dtype=dtype))
         self.register_parameter(
             "bias", nn.Parameter(self.weight.new_empty(1, 3 * hidden_size)) if bias else None
@@ -148,11 +60,13 @@ class GRUUnit(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the parameters anew, uniformly within 1 / sqrt(H)."""
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, input: Tensor, hidden: Tensor) -> GRUUnitOutput:
+        """One step, from `input` (N, 3H) and `hidden` (N, H)."""
         return gru_unit(
             input,
             hidden,

@@ -1,10 +1,9 @@
 // Turns a GRU's batch, whether full, padded or packed, into the rows that common/gru.h works on.
 #pragma once
 
-#include <ATen/EmptyTensor.h>
-
 #include <algorithm>
 #include <numeric>
+#include <vector>
 
 #include "common/gru.h"
 #include "ops/binding.h"
@@ -17,33 +16,34 @@ class Schedule {
   Schedule(const Tensor& input, const OptionalTensor& lengths, const OptionalTensor& batch_sizes,
            const OptionalTensor& reset, bool reverse) {
     const bool is_padded = input.dim() == 3;
-    TORCH_CHECK_VALUE(is_padded ? !batch_sizes : input.dim() == 2 && !lengths,
-                      "input must have 3 dimensions with lengths and 2 with batch_sizes, got ", input.dim());
+    TORCH_CHECK_VALUE(is_padded ? !batch_sizes : input.dim() == 2 && !lengths && !reset,
+                      "input must have 3 dimensions with lengths or reset, and 2 with batch_sizes, got ",
+                      input.dim());
     const auto leading = input.sizes().slice(0, input.dim() - 1);
-    host_ = {is_padded ? leading[0] : 1, leading.back(), reverse, nullptr, nullptr, nullptr};
+    host_ = {.count = is_padded ? leading[0] : 1, .sequences = leading.back(), .reverse = reverse};
     positions_ = host_.count * host_.sequences;
     if (lengths) sort_by_length(on_host("lengths", *lengths, host_.sequences));
     if (batch_sizes) follow_batch_sizes(on_host("batch_sizes", *batch_sizes, -1));
-    host_.starts = read_pointer<int64_t>(starts_), host_.order = read_pointer<int64_t>(order_);
-
     reset_ = checked_contiguous("reset", reset, at::kBool, leading, input);
-    device_starts_ = beside(input, starts_), device_order_ = beside(input, order_);
+    host_.reset = read_pointer<bool>(reset_);
+    if (ids_.empty()) return;
+    device_ids_ = allocate({std::ssize(ids_)}, at::kLong, input);
+    copy_from_host(ids_.data(), ids_.size(), write_pointer<int64_t>(device_ids_));
   }
+  Schedule(Schedule&&) = default;  // A copy would point into this one's ids.
 
-  // With pointers that the host may follow, or that kernels may.
+  // With `starts` and `order` where the host may read them, or where kernels may.
   const Steps& host_steps() const { return host_; }
   Steps steps() const {
-    return {host_.count,
-            host_.sequences,
-            host_.reverse,
-            read_pointer<int64_t>(device_starts_),
-            read_pointer<int64_t>(device_order_),
-            read_pointer<bool>(reset_)};
+    Steps steps = host_;
+    steps.starts = read_pointer<int64_t>(device_ids_);
+    if (has_padding()) steps.order = steps.starts + steps.count + 1;
+    return steps;
   }
 
   int64_t rows() const { return host_.start(host_.count); }
   int64_t positions() const { return positions_; }
-  bool has_padding() const { return order_.defined(); }
+  bool has_padding() const { return host_.order != nullptr; }
 
   // Of a tensor that is laid out as the input.
   static Strides strides(const Tensor& tensor) {
@@ -65,16 +65,9 @@ class Schedule {
   void clear_padding(const Tensor& padded) const { move(Move::clear_padding, padded, {}); }
 
  private:
-  static Tensor host_ids(int64_t count) { return Tensor(at::detail::empty_cpu({count}, at::kLong)); }
-
   static Tensor on_host(const char* name, const Tensor& counts, int64_t size) {
     check_tensor(name, counts, at::kLong, {size}, counts);
-    return (counts.is_cpu() ? counts : counts.cpu()).contiguous();
-  }
-
-  static Tensor beside(const Tensor& tensor, const Tensor& ids) {
-    if (!ids.defined() || tensor.is_cpu()) return ids;
-    return ids.to(tensor.device(), at::kLong, /*non_blocking=*/true);
+    return counts.cpu().contiguous();
   }
 
   void move(Move move, const Tensor& padded, const Tensor& matrix) const {
@@ -84,17 +77,20 @@ class Schedule {
   }
 
   void sort_by_length(const Tensor& tensor) {
-    const int64_t count = host_.count, sequences = host_.sequences, *lengths = read_pointer<int64_t>(tensor);
+    const int64_t count = host_.count, sequences = host_.sequences;
+    const int64_t* lengths = read_pointer<int64_t>(tensor);
     for (int64_t n = 0; n < sequences; ++n) {
       TORCH_CHECK_VALUE(lengths[n] >= 0 && lengths[n] <= count, "lengths must be in [0, ", count, "], got ",
                         lengths[n]);
     }
     if (std::count(lengths, lengths + sequences, count) == sequences) return;
-    order_ = host_ids(sequences), starts_ = host_ids(count + 1);
-    int64_t *order = write_pointer<int64_t>(order_), *starts = write_pointer<int64_t>(starts_);
+    ids_.resize(count + 1 + sequences);
+    int64_t* starts = ids_.data();
+    int64_t* order = starts + count + 1;
+    host_.starts = starts;
+    host_.order = order;
     std::iota(order, order + sequences, 0);
     std::stable_sort(order, order + sequences, [&](int64_t a, int64_t b) { return lengths[a] > lengths[b]; });
-    starts[0] = 0;
     for (int64_t t = 0, active = sequences; t < count; ++t) {
       while (active > 0 && lengths[order[active - 1]] <= t) --active;
       starts[t + 1] = starts[t] + active;
@@ -102,10 +98,10 @@ class Schedule {
   }
 
   void follow_batch_sizes(const Tensor& tensor) {
-    const int64_t count = tensor.numel(), *sizes = read_pointer<int64_t>(tensor);
-    starts_ = host_ids(count + 1);
-    int64_t* starts = write_pointer<int64_t>(starts_);
-    starts[0] = 0;
+    const int64_t count = tensor.numel();
+    const int64_t* sizes = read_pointer<int64_t>(tensor);
+    ids_.resize(count + 1);
+    int64_t* starts = ids_.data();
     for (int64_t t = 0; t < count; ++t) {
       TORCH_CHECK_VALUE(sizes[t] >= 0 && sizes[t] <= std::min(positions_ - starts[t], sizes[t ? t - 1 : 0]),
                         "batch_sizes must not grow, and must add up to the input's ", positions_, " rows");
@@ -113,12 +109,15 @@ class Schedule {
     }
     TORCH_CHECK_VALUE(starts[count] == positions_, "batch_sizes must add up to the input's ", positions_,
                       " rows, got ", starts[count]);
-    host_.count = count, host_.sequences = count ? sizes[0] : 0;
+    host_.count = count;
+    host_.sequences = count ? sizes[0] : 0;
+    host_.starts = starts;
   }
 
   Steps host_;
-  int64_t positions_;  // rows of the input, padding included
-  Tensor starts_, order_, reset_, device_starts_, device_order_;
+  int64_t positions_;         // rows of the input, padding included
+  std::vector<int64_t> ids_;  // any `starts`, and then any `order`
+  Tensor device_ids_, reset_;
 };
 
 }  // namespace torch_ops::gru
