@@ -92,6 +92,16 @@ class ElementCounts(TorchDispatchMode):
         return results
 
 
+class WithoutFloat64(TorchDispatchMode):
+    """Refuses float64, as Apple's GPUs do."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **(kwargs or {}))
+        for tensor in tree_leaves((args, kwargs, results)):
+            assert getattr(tensor, "dtype", None) != torch.float64, f"{op} uses float64"
+        return results
+
+
 def assert_fake_agrees(kernel, args, keywords):
     results = tree_leaves(kernel(*args, **keywords))
     with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
@@ -459,6 +469,14 @@ class ModuleContract:
             parameter.detach().fill_(torch.nan)
         module.reset_parameters()
         assert all(parameter.isfinite().all() for parameter in module.parameters())
+
+    def test_float32_needs_no_float64_on_aten(self):
+        module, inputs = self.build(), self.inputs(torch.float32)
+        with torch_ops.use_backend("aten"), WithoutFloat64():
+            output = as_tuple(module.to("cpu")(*inputs))[0]
+            if output.requires_grad:
+                output.sum().backward()
+            self.serve(module.eval(), *inputs)
 
     def test_copies(self, device):
         module = self.build().to(device)

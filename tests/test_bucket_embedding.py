@@ -5,16 +5,18 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests import shipping
 from tests.contract import (
     ModuleContract,
     OperatorContract,
+    WithoutFloat64,
     assert_accurate,
     assert_identical,
     cotangent,
     exported,
 )
-from torch_ops import BatchBucketize, BucketEmbedding
-from torch_ops.bucketize.embedding import _bucket_embedding
+from torch_ops import BatchBucketize, BucketEmbedding, use_backend
+from torch_ops.ops.bucket_embedding import bucket_embedding
 
 INF, NAN = math.inf, math.nan
 
@@ -36,7 +38,7 @@ class TestPlain(OperatorContract):
         )
 
     def call(self, feature, weight, indices, boundaries, lengths):
-        return _bucket_embedding(feature, indices, boundaries, lengths, weight, self.interpolate, False)
+        return bucket_embedding(feature, indices, boundaries, lengths, weight, self.interpolate, False)
 
     def test_errors_name_the_argument(self, cpu):
         """The module is the public face, so it is the module that words the errors."""
@@ -61,6 +63,7 @@ class TestInterpolated(TestPlain):
 
 class TestPlainModule(ModuleContract):
     repr_shows = "embedding_dim=3"
+    ships = True
     interpolate = False
 
     def build(self, **factory):
@@ -212,7 +215,7 @@ def test_a_refused_checkpoint_changes_nothing():
 def test_one_graph_serves_every_batch_size(device, interpolate):
     module = BucketEmbedding(BatchBucketize([[-1, 1]] * 2), 3, interpolate=interpolate, device=device)
     features = [torch.randn(rows, 2, device=device, requires_grad=True) for rows in (5, 9)]
-    program = exported(module, (features[0],), ships=False, dynamic_shapes=[{0: torch.export.Dim("rows")}])
+    program = exported(module, (features[0],), ships=True, dynamic_shapes=[{0: torch.export.Dim("rows")}])
     assert_close(program.run_decompositions().module()(features[1]), module(features[1]))
 
     torch.compiler.reset()
@@ -249,3 +252,44 @@ def test_per_example_gradients(device, interpolate):
     assert_close(
         torch.func.vmap(torch.func.grad(loss), (None, 0))(module.weight, features), torch.stack(expected)
     )
+
+
+def every_kind_of_list():
+    """Calls on real and on integer boundaries, plain and interpolated."""
+    lists = (
+        [[-INF, -1e300, 0.1, 0.1, 2, INF], [-3e38, 3e38]],
+        [[-(2**63), 0, 2**40 + 1, 2**40 + 3, 2**63 - 1], [1, 2]],
+    )
+    modules = torch.nn.ModuleList(
+        BucketEmbedding(BatchBucketize(each), 2, interpolate=interpolate, sparse=interpolate)
+        for each in lists
+        for interpolate in (False, True)
+    )
+    reals = torch.tensor([NAN, -INF, INF, 0.1, 0, -0.5, 1.5, 2, 2.0**40, 2.0**63, -(2.0**63), 1e38, 7])
+    integers = torch.tensor([-(2**63), 2**63 - 1, 0, 1, 2, 2**40 + 2, -7])
+    return modules, *(torch.stack([values, values.flip(0)], 1) for values in (reals, integers))
+
+
+@pytest.mark.parametrize("check", [shipping.check_onnx, shipping.check_portable])
+def test_special_values_without_the_library(check):
+    def call(modules, reals, integers):
+        return modules[0](integers), modules[1](reals), modules[3](reals), modules[3](integers)
+
+    modules, reals, integers = every_kind_of_list()
+    check(
+        shipping.Serving(modules, call),
+        (reals[:3], integers[:3]),
+        (reals, integers),
+        (reals[:1], integers[:1]),
+    )
+
+
+def test_special_values_need_no_float64_on_aten():
+    modules, reals, integers = every_kind_of_list()
+    calls = [(module, reals) for module in modules] + [(module, integers) for module in modules[2:]]
+    for module, feature in calls:
+        expected = module(feature)
+        with use_backend("aten"), WithoutFloat64():
+            actual = module(feature)
+            actual.sum().backward()
+        assert_close(actual, expected)

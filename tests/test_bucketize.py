@@ -9,7 +9,7 @@ import torch
 from tests import golden_files
 from tests.contract import ModuleContract, OperatorContract, assert_identical, scattered
 from torch_ops import BatchBucketize, batch_bucketize
-from torch_ops.bucketize.search import NUMBERS
+from torch_ops.ops.batch_bucketize import NUMBERS
 
 INF, NAN = math.inf, math.nan
 
@@ -53,6 +53,7 @@ class TestFunction(OperatorContract):
 
 class TestModule(ModuleContract):
     repr_shows = "columns=3"
+    ships = True
 
     def build(self, **factory):
         lists = [torch.randn(torch.randint(1, 9, ()), dtype=torch.float64).sort().values for _ in range(3)]

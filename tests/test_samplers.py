@@ -7,8 +7,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_ops
-from tests.contract import assert_identical, assert_survives_bad_arguments
+from tests.contract import WithoutFloat64, assert_identical, assert_survives_bad_arguments
 from torch_ops import InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
+from torch_ops._core.randomness import random_uniform
 from torch_ops.sampling.tables import alias_table
 
 ZIPF = 1 / torch.arange(1.0, 201)
@@ -81,6 +82,50 @@ def test_back_ends_make_the_same_draws(device, name):
 @pytest.mark.parametrize("name", ["log-uniform, few left", "unigram"])
 def test_survives_bad_arguments_through_torch_ops(name):
     assert_survives_bad_arguments(lambda: SAMPLERS[name][0]().candidates(torch.arange(3), 4))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: UniformSampler(2**27 + 5, exclude=range(0, 9000, 2)),
+        lambda: LogUniformSampler(2**27 + 5, exclude=[0, 3]),
+        lambda: UnigramSampler(ZIPF**9),
+    ],
+)
+def test_aten_makes_the_same_draws_without_float64(make):
+    def draw():
+        ids = sampler.sample(30_000, generator=torch.Generator().manual_seed(0))
+        return ids, sampler.log_prob(ids)
+
+    sampler = make()
+    with torch_ops.use_backend("aten"), WithoutFloat64():
+        actual = draw()
+    assert_close(actual, draw())
+
+
+def test_random_numbers_in_float32_are_those_in_float64_rounded_down():
+    seed, positions = torch.tensor(7), torch.arange(1000)
+    with WithoutFloat64():
+        narrow = random_uniform(seed, positions, torch.float32)
+    assert_identical(narrow.double(), (random_uniform(seed, positions) * 2**24).floor() / 2**24)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: UnigramSampler(ZIPF), lambda: InBatchSampler.streaming(9, UniformSampler(9))]
+)
+def test_int32_ids(device, make):
+    def results(ids):
+        torch.manual_seed(0)
+        sampler = make().to(device)
+        return sampler.candidates(ids, 3), sampler.log_q(ids)
+
+    ids = torch.tensor([4, 0, 4], device=device)
+    assert_identical(results(ids.int()), results(ids))
+
+
+def test_in_batch_negatives_are_never_repeated_for_each_example():
+    candidates = InBatchSampler(ZIPF).candidates(torch.arange(50), 0, shared=False)
+    assert candidates.negatives.shape == candidates.negative_log_count.shape == (50,)
 
 
 def test_alias_table_holds_exactly_the_weights():
@@ -168,6 +213,11 @@ def test_state_restores_exclusions_of_the_same_kind_only():
         (IndexError, "exclude", lambda: UniformSampler(3, exclude=[3])),
         (ValueError, "extra", lambda: InBatchSampler([1, 2], UniformSampler(3))),
         (ValueError, "num_negatives", lambda: UniformSampler(3).candidates(torch.arange(2), 0)),
+        (ValueError, "num_negatives", lambda: UniformSampler(3).candidates(torch.arange(2), 2**40)),
+        (ValueError, "num_negatives", lambda: torch_ops.NCE(2, 3, num_negatives=2**40)),
+        (ValueError, "num_neg_samples", lambda: torch_ops.paddle.NCE(3, 2, num_neg_samples=2**40)),
+        (ValueError, "num_classes", lambda: UniformSampler(2**40)),
+        (ValueError, "shape", lambda: UniformSampler(3).sample((2**20, 2**20))),
         (IndexError, "target", lambda: UniformSampler(3).candidates(torch.arange(4), 1)),
         (IndexError, "ids", lambda: UnigramSampler([1, 2]).log_prob(torch.tensor([-1]))),
         (ValueError, "shape", lambda: UniformSampler(3).sample((-1,))),

@@ -69,12 +69,18 @@ struct SamplerTable {
     int64_t block = 0;
     for (int64_t last = rows - 1; block < last;) {
       const int64_t middle = (block + last) / 2;
-      real_at(middle) > point ? last = middle : block = middle + 1;
+      if (real_at(middle) > point) {
+        last = middle;
+      } else {
+        block = middle + 1;
+      }
     }
     double reached = block ? real_at(block - 1) : 0;
     int64_t chosen = -1;
     for (int64_t id = block * kClassesPerBlock; id < (block + 1) * kClassesPerBlock && id < classes; ++id) {
-      if (is_allowed(id) && reached <= point) chosen = id, reached += weight(id);
+      if (!is_allowed(id) || reached > point) continue;
+      chosen = id;
+      reached += weight(id);
     }
     check_value(chosen >= 0, "the sampler's table is damaged");
     return chosen;

@@ -15,8 +15,8 @@ void draw_classes(SamplerTable sampler, DrawRequest request) {
       *place = id;
       if (table.distribution == Distribution::unigram) __builtin_prefetch(table.table + 2 * id);
     };
-    for (int64_t first = begin, last; first < end; first = last) {
-      last = std::min(first + 128, end);
+    for (int64_t first = begin; first < end; first += 128) {
+      const int64_t last = std::min(first + 128, end);
       for (int64_t i = first; i < last; ++i) keep(ids + i, table.propose(scales, key, i));
       for (int64_t i = first; i < last; ++i) keep(ids + i, table.settle(ids[i], key, i));
       for (int64_t i = first; log_counts && i < last; ++i)

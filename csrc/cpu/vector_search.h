@@ -1,4 +1,4 @@
-// Searches one sorted list for a vector of values at once, and the transposition that makes such vectors.
+// Searches one sorted list for a vector of values at once.
 //
 // The list is a complete binary tree in breadth-first order: node 1 is the root, and node i has children 2i
 // and 2i + 1. A level is then a short contiguous table, which permutes read several times faster than a
@@ -88,31 +88,6 @@ SIMD_INLINE void descend(const K* tree, int depth, const K* values, Nodes<K> (&n
   step_over.template operator()<4>();
   step_over.template operator()<8>();
   while (level < depth) step([&](Nodes<K> at) SIMD_LAMBDA { return gather(tree, at); });
-}
-
-// Lane i of the result is lane Pick... of a and b laid end to end.
-template <int... Pick, class V>
-SIMD_INLINE V pick_lanes(V a, V b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Pick...);
-#else
-  return __builtin_shuffle(a, b, Vec<Bits<Element<V>>>{Pick...});
-#endif
-}
-
-// Transposes a square of vectors, by swapping ever smaller blocks across the diagonal.
-template <class V, int Size, int Block = Size / 2>
-SIMD_INLINE void transpose(V (&square)[Size]) {
-  [&]<int... I>(std::integer_sequence<int, I...>) SIMD_LAMBDA {
-#pragma GCC unroll 16
-    for (int row = 0; row < Size; ++row) {
-      if (row & Block) continue;
-      const V a = square[row], b = square[row | Block];
-      square[row] = pick_lanes<(I & Block ? Size + I - Block : I)...>(a, b);
-      square[row | Block] = pick_lanes<(I & Block ? Size + I : I + Block)...>(a, b);
-    }
-  }(std::make_integer_sequence<int, Size>{});
-  if constexpr (Block > 1) transpose<V, Size, Block / 2>(square);
 }
 
 }  // namespace torch_ops::simd

@@ -8,8 +8,8 @@ __global__ void draw_classes_kernel(SamplerTable sampler, DrawRequest request) {
   const int64_t i = global_thread();
   if (i >= request.count) return;
   const auto scales = sampler.scales();
-  const int64_t id = request.ids[i] =
-      sampler.settle(sampler.propose(scales, *request.seed, i), *request.seed, i);
+  const int64_t id = sampler.settle(sampler.propose(scales, *request.seed, i), *request.seed, i);
+  request.ids[i] = id;
   if (request.log_counts) request.log_counts[i] = float(sampler.log_prob(scales, id) + request.offset);
 }
 

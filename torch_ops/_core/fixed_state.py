@@ -9,6 +9,9 @@ Each such tensor exists in up to three forms:
 - A *lent* copy goes into `state_dict`, where `torch.distributed.checkpoint` loads in place.
 
 Each form has one version counter, so a call sees in constant time whether anything was written.
+
+Counters that a module advances by itself are held in the same way. An averaged copy never trains, so when its
+stand-ins are written it takes them over from the module that it was copied from.
 """
 
 import contextlib
@@ -44,6 +47,21 @@ def fixed_tensor(name: str) -> Any:
         return self.fixed_state()[name]
 
     return property(get)
+
+
+class _Link:
+    """Lets a deep copy of a module see the running tensors of the original. A pickle sees none."""
+
+    tensors: State
+
+    def __init__(self) -> None:
+        self.tensors = {}
+
+    def __deepcopy__(self, memo: Any) -> "_Link":
+        return self
+
+    def __reduce__(self) -> Any:
+        return _Link, ()
 
 
 class _Watched:
@@ -118,9 +136,10 @@ class FixedState(nn.Module):
     A subclass calls `_hold` when it is built, names each tensor by `fixed_tensor`, and defines `_check_state`.
     """
 
-    # Tensors that the module itself advances in place, such as a step counter. No checksum covers them.
+    # Tensors that the module itself advances in place, among them "steps". No checksum covers them.
     _running: ClassVar[tuple[str, ...]] = ()
     _has_fixed_shapes: ClassVar[bool] = True
+    _original: _Link | None = None
     _has_loaded = False  # whether any of the assigned tensors came from a checkpoint
 
     def _check_state(self, state: State) -> None:
@@ -160,6 +179,22 @@ class FixedState(nn.Module):
             raise ValueError(fault)
         return state
 
+    def _state_for(self, input: Tensor, name: str = "target") -> State:
+        """`fixed_state`, for a call on `input`."""
+        state = self.fixed_state()
+        if input.device == self._device:
+            return state
+        if input.is_meta:
+            return {key: tensor.to("meta") for key, tensor in state.items()}
+        raise ValueError(
+            f"{name} must be on device {self._device}, as the {type(self).__name__} is, got {input.device}"
+        )
+
+    def _stop_following(self) -> None:
+        """To be called before the running tensors advance."""
+        if not is_compiling() and self._original:
+            self._original = None
+
     def _hold(self, state: Mapping[str, Tensor], device: torch.device | str | None = None) -> None:
         """Makes copies of `state` the module's own. In place of the meta device, they are kept on the CPU."""
         device = torch.empty(0, device=device or "cpu").device
@@ -170,7 +205,9 @@ class FixedState(nn.Module):
         )
         with torch.inference_mode(False):
             running = {name: _copy(state[name], device) for name in self._running}
-        self._names, self._first_name = tuple(state), next(iter(state))
+        self._link: _Link = vars(self).get("_link") or _Link()
+        self._link.tensors = running
+        self._names, self._first_name, self._device = tuple(state), next(iter(state)), device
         self._own_state = self._with_derived(self._own.tensors | running, device)
         self._in_use = self._own_state
         total = checksum(fixed.values())
@@ -207,7 +244,7 @@ class FixedState(nn.Module):
     def _settle(self) -> None:
         """Takes in whatever was written since the last call, or notes in `_fault` why it cannot be used."""
         anchor: Any = self._buffers[self._first_name]
-        device = self._own.counter.device if anchor is None or anchor.is_meta else anchor.device
+        device = self._device if anchor is None or anchor.is_meta else anchor.device
         if self._lent.was_written():
             self._lent.mark_as_seen()
             self._offer(self._lent.tensors)
@@ -218,15 +255,21 @@ class FixedState(nn.Module):
                 self._hold(self._accepted(self._offered), device)
             elif self._own.was_written():
                 self._hold(self._checked(self._saved_state()), device)
+            elif newer := self._newer_in_original():
+                self._hold(self._saved_state() | newer, device)
             elif swapped := self._swapped_in():
                 self._in_use = self._with_derived(self._borrowed(swapped, device), device)
             else:
                 self._in_use, self._fault = self._own_state, self._foreign_checksum()
-                if not self._fault and device != self._own.counter.device:  # FSDP moves only what it sees.
+                if not self._fault and device != self._device:  # FSDP moves only what it sees.
                     self._hold(self._saved_state(), device)
         except ValueError as error:
             self._fault = str(error)
         self._renew_stamp()
+
+    def _newer_in_original(self) -> State:
+        theirs = self._original.tensors if self._original and self._stand_ins.was_written() else {}
+        return theirs if theirs and int(theirs["steps"]) > int(self._in_use["steps"]) else {}
 
     def _swapped_in(self) -> State:
         """State that `functional_call` or accelerate has put in the place of the stand-ins."""
@@ -302,7 +345,7 @@ class FixedState(nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any
     ) -> None:
-        entries, device = self._entries(state_dict, prefix), self._own.counter.device
+        entries, device = self._entries(state_dict, prefix), self._device
         if len(entries) == len(self._names):
             if local_metadata.get("assign_to_params_buffers"):
                 device = entries[self._first_name].device
@@ -324,7 +367,7 @@ class FixedState(nn.Module):
             return
         self._settle()
         # State that was refused is passed on, so that saving does not make it look whole.
-        self._lent = self._lent.take(self._saved_state() | self._offered, self._own.counter.device)
+        self._lent = self._lent.take(self._saved_state() | self._offered, self._device)
         self._renew_stamp()
         destination.update((prefix + name, tensor) for name, tensor in self._lent.tensors.items())
 
@@ -359,7 +402,7 @@ class FixedState(nn.Module):
         super()._apply(fn, recurse)
         device = self._buffers[self._first_name].device  # type: ignore[union-attr]
         self._buffers.update(buffers)
-        if device.type != "meta" and device != self._own.counter.device:
+        if device.type != "meta" and device != self._device:
             self._restore(self._saved_state(), device, self._offered, self._fault)
         return self
 
@@ -375,7 +418,7 @@ class FixedState(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
         state = {name: value for name, value in super().__getstate__().items() if name not in _REBUILT}
-        return state | {"_buffers": self._buffers | self._saved_state()}
+        return state | {"_buffers": self._buffers | self._saved_state(), "_original": self._link}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -384,6 +427,6 @@ class FixedState(nn.Module):
         self._restore(tensors, device, state.get("_offered", {}), state.get("_fault", ""))
 
 
-_REBUILT = ("_own", "_own_state", "_in_use", "_stand_ins", "_lent", "_anchor", "_counters", "_stamp")
+_REBUILT = ("_own", "_own_state", "_in_use", "_stand_ins", "_lent", "_anchor", "_counters", "_stamp", "_link")
 
 Structure = nn.Module

@@ -26,5 +26,7 @@ def random_bits(seed: Tensor, positions: Tensor) -> Tensor:
     return bits ^ top_bits(bits, 33)
 
 
-def random_uniform(seed: Tensor, positions: Tensor) -> Tensor:
-    return top_bits(random_bits(seed, positions), 53).double() * 2.0**-53
+def random_uniform(seed: Tensor, positions: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """Uniform on [0, 1). In float32 it is the kernels' number, rounded down to 24 bits."""
+    count = 53 if dtype == torch.float64 else 24
+    return top_bits(random_bits(seed, positions), count).to(dtype) * 2.0**-count

@@ -10,10 +10,11 @@ from torch import Tensor
 from .._core.arrays import as_array
 from .._core.checks import check_integer
 from .._core.fixed_state import FixedState, State, checksum, fixed_tensor
+from ..ops.batch_bucketize import check_feature, check_layout, check_lengths, check_order, find_buckets
+from .column_tables import Device
 from .quantiles import fit_columns
-from .search import check_feature, check_layout, check_lengths, check_order, find_buckets
 
-Device = torch.device | str | None
+_NARROW_REALS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def _joined(lists: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
@@ -52,7 +53,13 @@ class BatchBucketize(FixedState):
     Args:
         boundaries: F sorted lists, arrays or tensors, of any lengths.
         indices: the column that each list serves. By default list f serves column f.
+        device: where the boundaries are kept. By default, where the given ones are.
         dtype: has no effect. Boundaries are kept in float64 or int64, also when the module is cast.
+
+    Example:
+        >>> bucketize = torch_ops.BatchBucketize([[1, 3], [10]])
+        >>> bucketize(torch.tensor([[3.0, 10.0], [float("nan"), 11.0]])).tolist()
+        [[1, 0], [2, 1]]
     """
 
     indices: Tensor = fixed_tensor("indices")
@@ -117,10 +124,21 @@ class BatchBucketize(FixedState):
     def from_quantiles(
         cls, data: Any, num_buckets: int, indices: Any = None, *, device: Device = None
     ) -> "BatchBucketize":
-        """Boundaries that give each column of `data`, a tensor or array `(*, C)`, equally full buckets.
+        """Boundaries that give each column of `data` equally full buckets.
 
         NaN is skipped and no boundary repeats. A column gets `num_buckets` buckets however often one value
         occurs, or one bucket per distinct value if it has fewer.
+
+        Args:
+            data: a tensor or array `(*, C)`, of any size.
+            num_buckets: how many each column gets at most.
+            indices: the columns to use, by default all.
+            device: of the module, by default that of `data`.
+
+        Example:
+            >>> mostly_zero = torch.tensor([0.0] * 8 + [1, 2])[:, None]
+            >>> torch_ops.BatchBucketize.from_quantiles(mostly_zero, 3).boundaries.tolist()
+            [0.0, 1.0]
         """
         check_integer("num_buckets", num_buckets, 1)
         if not isinstance(data, Tensor):
@@ -144,15 +162,33 @@ class BatchBucketize(FixedState):
         return self.lengths + 1
 
     def forward(self, feature: Tensor) -> Tensor:
-        state = self.state_for(feature)
-        check_feature(feature, state["boundaries"])
-        return find_buckets(feature, state["indices"], state["boundaries"], state["lengths"], False)
+        """`(*, C)` features to `(*, F)` int32 buckets."""
+        indices, boundaries, lengths = self._lists_for(feature, wants_knots=False)
+        checks_order = False  # That was done when they were built or loaded.
+        return find_buckets(feature, indices, boundaries, lengths, checks_order)
 
-    def state_for(self, feature: Tensor) -> State:
-        state = self.fixed_state()
-        if isinstance(feature, Tensor) and feature.is_meta:
-            return {name: tensor.to("meta") for name, tensor in state.items()}
-        return state
+    def _lists_for(self, feature: Tensor, wants_knots: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Checks `feature`, and gives the indices, boundaries and lengths to search it in."""
+        check_feature(feature, None)
+        state = self._state_for(feature, "feature")
+        name, lengths = ("knots", "knot_lengths") if wants_knots else ("boundaries", "lengths")
+        if feature.dtype in _NARROW_REALS:
+            name += "_for_float32"
+        elif feature.is_mps and state[name].is_cpu:
+            raise TypeError("feature must be real beside real boundaries on a device without float64")
+        return state["indices"], state[name], state[lengths]
+
+    def _derived_state(self, state: State) -> State:
+        """Real boundaries are rounded once, so that a call on float32 features needs no float64."""
+        boundaries, knots, most = state["boundaries"], state["knots"], torch.finfo(torch.float32).max
+        return {
+            "boundaries_for_float32": boundaries.float()
+            if boundaries.is_floating_point()
+            else boundaries.clone(),
+            "knots_for_float32": knots.clamp(-most, most).float()
+            if knots.is_floating_point()
+            else knots.clone(),
+        }
 
     def extra_repr(self) -> str:
         return f"columns={len(self.indices)}, buckets={len(self.boundaries) + len(self.indices)}"

@@ -26,8 +26,21 @@ def hsigmoid_loss(
     """`paddle.nn.functional.hsigmoid_loss`, as (N, 1).
 
     As in Paddle, each unused slot of a path costs log 2, and logits are clipped to [-40, 40] in the loss but
-    not in its gradient. `path_table` and `path_code` are (N, L); a path ends at its first negative node.
-    `bias` may also be (1, V - 1), and `weight` (N, V - 1, D), with a table for each example.
+    not in its gradient.
+
+    Args:
+        input: `(N, D)`.
+        label: `(N, 1)` or `(N,)`, int64.
+        num_classes: V, for the default tree.
+        weight: `(V - 1, D)`, a row per inner node, or `(N, V - 1, D)`, with a table for each example.
+        bias: `(V - 1, 1)`, `(V - 1,)` or `(1, V - 1)`.
+        path_table, path_code: `(N, L)` each, the nodes and branches of a tree of your own. A path ends at its
+            first negative node.
+        is_sparse: give `weight` and `bias` sparse gradients.
+
+    Example:
+        >>> torch_ops.paddle.hsigmoid_loss(torch.zeros(1, 3), torch.tensor([[2]]), 4, torch.zeros(3, 3))
+        tensor([[1.3863]])
     """
     check_tensor("input", input, FLOATS)
     check_tensor("weight", weight, FLOATS, input)
@@ -51,12 +64,12 @@ def hsigmoid_loss(
         starts = torch.arange(examples, device=input.device)[:, None] * rows
         nodes = torch.where(nodes < 0, -1, nodes + starts)
     # Only a leaf can take a sparse gradient, and the first form's tables are reshaped here.
-    logits = row_logits(input, nodes, table, None, True, is_sparse and table.is_leaf)
+    logits = row_logits(input, nodes, table, None, may_be_absent=True, sparse=is_sparse and table.is_leaf)
     if bias is not None:
         column = bias if bias.shape[0] == rows else bias.T
-        logits = logits + lookup_rows(column, (edges >> 1).flatten(), is_sparse and column.is_leaf).view(
-            edges.shape
-        )
+        logits = logits + lookup_rows(
+            column, (edges >> 1).flatten(), sparse=is_sparse and column.is_leaf
+        ).view(edges.shape)
 
     exact, clipped = edge_losses(logits, edges), edge_losses(logits.detach().clamp(-CLIP, CLIP), edges)
     losses = torch.where(edges < 0, math.log(2), clipped + (exact - exact.detach()))

@@ -14,8 +14,9 @@ from .._core.recomputation import RecentCalls
 from .._core.table_module import TableModule
 from ..ops.conventions import IDS, check_table, softplus
 from ..ops.rows import row_logits
+from ..ops.sampler import draw_classes
 from ..sampling import LogUniformSampler, UniformSampler, UnigramSampler
-from ..sampling.draws import draw_classes
+from ..sampling.samplers import check_draws
 
 SAMPLERS = ("uniform", "log_uniform", "custom_dist")
 REALS = (torch.float32, torch.float64)
@@ -40,10 +41,29 @@ def nce(
 
     The score is `o = sigmoid(logit)`, which `sample_logits` holds. With `b = K * q`, the cost is
     `sum_labels -log(o / (o + b)) + sum_negatives -log(b / (o + b))`. `custom_neg_classes`, (K,) or (N, K),
-    replaces the draws. A seed other than 0 gives the same draws at every call.
+    replaces the draws.
+
+    Args:
+        input: `(N, D)`, float32 or float64.
+        label: `(N, T)` or `(N,)`, int64.
+        weight: `(V, D)`.
+        bias: `(V, 1)` or `(V,)`.
+        sample_weight: `(N, 1)` or `(N,)`, a factor for each example's cost.
+        num_neg_samples: K, drawn for each example.
+        sampler: `"uniform"`, `"log_uniform"` or `"custom_dist"`, or their numbers 0, 1 and 2.
+        custom_dist: `(V,)`, the probabilities for `"custom_dist"`.
+        custom_neg_classes: the negatives to use.
+        seed: other than 0, it gives the same draws at every call.
+        is_sparse: give `weight` and `bias` sparse gradients.
+
+    Example:
+        >>> input, label, weight = torch.randn(4, 8), torch.tensor([[1], [5], [0], [2]]), torch.randn(20, 8)
+        >>> cost, sample_logits, sample_labels = torch_ops.paddle.nce(input, label, weight, num_neg_samples=3)
+        >>> cost.shape, sample_labels.shape
+        (torch.Size([4, 1]), torch.Size([4, 4]))
     """
     _check(input, label, weight, bias, sample_weight, is_sparse)
-    check_integer("num_neg_samples", num_neg_samples, 1)
+    check_draws("num_neg_samples", num_neg_samples, 1)
     check_integer("seed", seed)
     noise = _make_sampler(sampler, weight.shape[0], custom_dist).to(input.device)
     if custom_neg_classes is None:
@@ -57,7 +77,18 @@ def nce(
 class NCE(TableModule, FixedState):
     """Paddle's NCE layer. Calling it with `(input, label, sample_weight)` gives `nce`'s cost over K + 1.
 
-    A seed other than 0 starts one stream of draws, so that every step gets new negatives.
+    Args:
+        num_total_classes: V.
+        dim: D.
+        num_neg_samples, sampler, custom_dist, is_sparse: as for `nce`.
+        seed: other than 0, it starts one stream of draws, so that every step gets new negatives. The
+            `state_dict` holds the place in it.
+        device, dtype: of `weight` and `bias`.
+
+    Example:
+        >>> layer = torch_ops.paddle.NCE(20, 8, num_neg_samples=3)
+        >>> layer(torch.randn(4, 8), torch.tensor([[1], [5], [0], [2]])).shape
+        torch.Size([4, 1])
     """
 
     steps: Tensor = fixed_tensor("steps")
@@ -77,12 +108,9 @@ class NCE(TableModule, FixedState):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(is_sparse)
-        for name, value in (
-            ("num_total_classes", num_total_classes),
-            ("dim", dim),
-            ("num_neg_samples", num_neg_samples),
-        ):
-            check_integer(name, value, 1)
+        check_integer("num_total_classes", num_total_classes, 1)
+        check_integer("dim", dim, 1)
+        check_draws("num_neg_samples", num_neg_samples, 1)
         check_integer("seed", seed)
         self.num_neg_samples, self.seed = num_neg_samples, seed
         self.weight = nn.Parameter(torch.empty(num_total_classes, dim, device=device, dtype=dtype))
@@ -95,6 +123,7 @@ class NCE(TableModule, FixedState):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Starts the weights as Paddle does, and the stream of draws from its beginning."""
         nn.init.xavier_uniform_(self.weight)
         nn.init.zeros_(self.bias)
         self.steps.zero_()
@@ -104,10 +133,12 @@ class NCE(TableModule, FixedState):
             raise ValueError(f"steps is {int(state['steps'])}")
 
     def _next_seed(self) -> Tensor:
+        self._stop_following()
         steps = self.steps.add_(1)
         return random_bits(steps.new_full((), self.seed), steps)
 
     def forward(self, input: Tensor, label: Tensor, sample_weight: Tensor | None = None) -> Tensor:
+        """`(N, 1)`: the cost of each example, over K + 1."""
         _check(input, label, self.weight, self.bias, sample_weight, self.sparse)
         shape = (input.shape[0], self.num_neg_samples)
         if self.seed:
@@ -205,7 +236,7 @@ def _cost(
     classes = weight.shape[0]
     labels = checked_ids(label if label.dim() == 2 else label[:, None], classes, None, "label")
     ids = torch.cat([labels, negatives], 1)
-    logits = row_logits(input, ids, weight, bias, False, sparse)
+    logits = row_logits(input, ids, weight, bias, may_be_absent=False, sparse=sparse)
     if isinstance(sampler, _CustomSampler):
         log_q = sampler.log_prob(ids) + sampler.log_total_bits.view(torch.float32)
     elif isinstance(sampler, LogUniformSampler):  # The cost gives the last class a chance all the same.

@@ -1,7 +1,9 @@
-import copy
+"""The base of all samplers, and those that draw from one fixed distribution."""
+
 import math
 import numbers
 from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,28 +13,51 @@ from torch import Tensor, nn
 from .._core.arrays import Counts, as_array, checked_counts
 from .._core.checks import check_integer, check_tensor
 from .._core.fixed_state import FixedState, State, fixed_tensor
-from .._core.ids import require
-from .._core.private import is_transformed
 from .._core.randomness import draw_seed
-from .._core.registration import is_traced
+from ..ops.sampler import class_log_probs, draw_candidates, draw_classes
 from . import tables
 from .candidates import Candidates
-from .draws import class_log_probs, draw_candidates, draw_classes, never_drawn
+
+
+def check_draws(name: str, count: int, least: int) -> None:
+    check_integer(name, count, least)
+    if count >= 2**31:
+        raise ValueError(f"{name} must be below 2**31, got {count}")
+
+
+def check_num_classes(num_classes: int) -> None:
+    check_integer("num_classes", num_classes, 1)
+    if num_classes > 2**34:
+        raise ValueError(f"num_classes must be at most 2**34, got {num_classes}")
+
+
+def checked_classes(name: str, ids: Tensor) -> Tensor:
+    check_tensor(name, ids, (torch.int64, torch.int32))
+    return ids.long()
 
 
 class Sampler(nn.Module):
-    """Draws negatives for a batch of targets."""
+    """The base of the samplers, which draw the negatives for a batch of targets.
+
+    Give one to a head, or pass its `candidates` to a sampled loss. It is a module: move it with `.to(device)`.
+
+    Attributes:
+        num_classes: V.
+        needs_other_examples: whether a batch of one example has no negatives.
+
+    Example:
+        >>> sampler = torch_ops.UniformSampler(1000)
+        >>> isinstance(sampler, torch_ops.Sampler), sampler.num_classes
+        (True, 1000)
+    """
 
     num_classes: int
-    needs_other_examples = False  # whether a batch of one example has no negatives
+    needs_other_examples = False
 
     @property
     def never_drawn(self) -> Tensor | None:
         """`(V,)` bool: the classes that are never negatives. None stands for no class."""
         raise NotImplementedError
-
-    def reset_parameters(self) -> None:
-        """There is nothing to reset."""
 
     def candidates(
         self,
@@ -46,9 +71,21 @@ class Sampler(nn.Module):
     ) -> Candidates:
         """Negatives for `target`, drawn with replacement, and the log counts of both.
 
-        `target` is (*), or (*, T) with `multi_target`. The negatives are (K,) if `shared`, and else (*, K).
+        Args:
+            target: `(*)` class ids, or `(*, T)` with `multi_target`.
+            num_negatives: K.
+            shared: whether the negatives are `(K,)`, for the whole batch, or `(*, K)`.
+            multi_target: whether the last dimension of `target` lists one example's targets.
+            ignore_index: a target that is left out. Its log count has no meaning.
+            generator: the source of randomness, by default PyTorch's own.
+
+        Example:
+            >>> sampler = torch_ops.UniformSampler(100)
+            >>> candidates = sampler.candidates(torch.tensor([3, 7]), 20, shared=False)
+            >>> candidates.negatives.shape, candidates.target_log_count.exp()
+            (torch.Size([2, 20]), tensor([0.2000, 0.2000]))
         """
-        check_tensor("target", target, (torch.int64,))
+        target = checked_classes("target", target)
         check_integer("ignore_index", ignore_index)
         self.check_num_negatives(num_negatives)
         if multi_target and not target.dim():
@@ -56,15 +93,16 @@ class Sampler(nn.Module):
         return self.draw(target, num_negatives, shared, multi_target, ignore_index, generator)
 
     def check_num_negatives(self, num_negatives: int) -> None:
-        check_integer("num_negatives", num_negatives, 1)
+        """Raises unless this sampler can draw so many."""
+        check_draws("num_negatives", num_negatives, 1)
 
     def draw(
         self,
         target: Tensor,
         num_negatives: int,
-        shared: bool,
-        multi_target: bool,
-        ignore_index: int,
+        shared: bool = True,
+        multi_target: bool = False,
+        ignore_index: int = -100,
         generator: torch.Generator | None = None,
         *,
         shift: float | None = 0.0,
@@ -77,122 +115,141 @@ class Sampler(nn.Module):
         """The log of the distribution that a head on this sampler starts from; -inf if never drawn."""
         raise NotImplementedError
 
+    def resized(self, num_classes: int) -> "Sampler":
+        """The same sampler for another number of classes. One that was made from counts raises ValueError."""
+        raise ValueError(
+            f"sampler must be given, since a {type(self).__name__} has no counts for new classes"
+        )
+
+    def reset_parameters(self) -> None:
+        """There is nothing to reset."""
+
     def extra_repr(self) -> str:
         return f"num_classes={self.num_classes}"
 
 
-class _TableSampler(Sampler, FixedState):
+class TableSampler(Sampler, FixedState):
     """Draws independently from one fixed distribution. `tables` describes the table."""
 
-    distribution: int
+    distribution: ClassVar[str]
+    _table_name: ClassVar[str]  # It differs by kind, so that one kind's state is never taken for another's.
 
     def __init__(self, num_classes: int, table: NDArray[np.int64]) -> None:
         super().__init__()
         self.num_classes = int(num_classes)
-        # The name differs by kind, so that one kind's state is never taken for another's.
-        self._hold({_TABLE_NAMES[self.distribution]: torch.from_numpy(table)})
+        self._hold({self._table_name: torch.from_numpy(table)})
 
     @property
     def table(self) -> Tensor:
-        return self.fixed_state()[_TABLE_NAMES[self.distribution]]
+        """The int64 tensor that defines the distribution."""
+        return self.fixed_state()[self._table_name]
 
     @property
     def never_drawn(self) -> Tensor | None:
+        """`(V,)` bool: the classes that are excluded or have count 0. None stands for no class."""
         return self.fixed_state().get("never_drawn")
 
-    def _table_for(self, ids: Tensor, name: str) -> Tensor:
-        table = self.table
-        if ids.is_meta:
-            return table.to("meta")
-        if not (ids.is_cpu and table.is_cpu) and ids.device != table.device:
-            raise ValueError(f"{name} must be on the sampler's device {table.device}, got {ids.device}")
-        return table
-
     def sample(self, shape: int | Sequence[int], *, generator: torch.Generator | None = None) -> Tensor:
-        """Class ids, drawn with replacement on the sampler's device."""
-        sizes = list(shape) if isinstance(shape, (tuple, list, torch.Size)) else [shape]
+        """Class ids, drawn with replacement on the sampler's device.
+
+        Args:
+            shape: of the result.
+            generator: the source of randomness, by default PyTorch's own.
+
+        Example:
+            >>> torch_ops.UnigramSampler([0, 0, 7]).sample(4)
+            tensor([2, 2, 2, 2])
+        """
+        sizes: list[Any] = list(shape) if isinstance(shape, (tuple, list, torch.Size)) else [shape]
         for size in sizes:
             check_integer("shape", size, 0)
+        if math.prod(sizes) >= 2**36:
+            raise ValueError(f"shape must have fewer than 2**36 elements, got {tuple(sizes)}")
+        table = self.table
         return draw_classes(
-            draw_seed(self.table.device, generator), self.table, self.distribution, self.num_classes, sizes
+            draw_seed(table.device, generator), table, self.distribution, self.num_classes, sizes
         )
 
     def log_prob(self, ids: Tensor) -> Tensor:
-        """float32 log q of each id; -inf for a class that is never drawn."""
-        check_tensor("ids", ids, (torch.int64,))
+        """The float32 log of the chance that one draw gives each id; -inf for a class that is never drawn.
+
+        Args:
+            ids: `(*)` class ids.
+
+        Example:
+            >>> torch_ops.UnigramSampler([1, 3, 0]).log_prob(torch.arange(3)).exp()
+            tensor([0.2500, 0.7500, 0.0000])
+        """
+        return self.target_log_prob(checked_classes("ids", ids), ignore_index=None)
+
+    def log_q(self, ids: Tensor) -> Tensor:
+        return self.log_prob(ids)
+
+    def target_log_prob(self, target: Tensor, ignore_index: int | None) -> Tensor:
+        """`log_prob` for int64 targets, and 0 for the ignored ones."""
         return class_log_probs(
-            ids, self._table_for(ids, "ids"), self.distribution, self.num_classes, 0.0, None, False
+            target,
+            self._state_for(target)[self._table_name],
+            self.distribution,
+            self.num_classes,
+            offset=0.0,
+            ignore_index=ignore_index,
+            must_be_drawable=False,
         )
-
-    log_q = log_prob
-
-    def target_log_prob(self, target: Tensor, ignore_index: int) -> Tensor:
-        table = self._table_for(target, "target")
-        return class_log_probs(target, table, self.distribution, self.num_classes, 0.0, ignore_index, False)
 
     def draw(
         self,
         target: Tensor,
         num_negatives: int,
-        shared: bool,
-        multi_target: bool,
-        ignore_index: int,
+        shared: bool = True,
+        multi_target: bool = False,
+        ignore_index: int = -100,
         generator: torch.Generator | None = None,
         *,
         shift: float | None = 0.0,
         must_be_drawable: bool = False,
     ) -> Candidates:
         examples = () if shared else target.shape[:-1] if multi_target else target.shape
+        offset, needs_log_counts = math.log(num_negatives) + (shift or 0.0), shift is not None
         negatives, negative_log_count, target_log_count = draw_candidates(
             draw_seed(target.device, generator),
             target,
-            self._table_for(target, "target"),
+            self._state_for(target)[self._table_name],
             self.distribution,
             self.num_classes,
             (*examples, num_negatives),
-            math.log(num_negatives) + (shift or 0.0),
+            offset,
             ignore_index,
             must_be_drawable,
-            shift is not None,
+            needs_log_counts,
         )
-        if shift is None:
+        if not needs_log_counts:
             return Candidates(negatives)
         return Candidates(negatives, negative_log_count, target_log_count)
 
 
-_TABLE_NAMES = {
-    tables.UNIFORM: "uniform_table",
-    tables.LOG_UNIFORM: "log_uniform_table",
-    tables.UNIGRAM: "alias_table",
-}
-
-
 def _checked_exclusions(exclude: Iterable[int], classes: int) -> NDArray[np.int64]:
-    listed = (
-        list(exclude)
-        if isinstance(exclude, Iterable) and not isinstance(exclude, (Tensor, np.ndarray))
-        else exclude
-    )
-    ids = np.unique(as_array("exclude", listed, of="integers")).astype(np.int64)
+    if isinstance(exclude, Iterable) and not isinstance(exclude, (Tensor, np.ndarray)):
+        exclude = list(exclude)
+    ids = np.unique(as_array("exclude", exclude, of="integers")).astype(np.int64)
     if len(ids) and (ids[0] < 0 or ids[-1] >= classes):
         raise IndexError(f"exclude must be in [0, {classes}), got {ids[0] if ids[0] < 0 else ids[-1]}")
     return ids
 
 
-class FormulaSampler(_TableSampler):
-    """A distribution with a closed form, which needs only V / 4 bytes, to record what is excluded."""
+class FormulaSampler(TableSampler):
+    """A distribution with a closed form, whose table takes V / 4 bytes, to record what is excluded."""
 
     def __init__(self, num_classes: int, *, exclude: Iterable[int] = ()) -> None:
-        check_integer("num_classes", num_classes, 1)
+        check_num_classes(num_classes)
         excluded = _checked_exclusions(exclude, num_classes)
         super().__init__(num_classes, tables.block_table(self.distribution, num_classes, excluded))
 
     def _check_state(self, state: State) -> None:
-        table = state[_TABLE_NAMES[self.distribution]].numpy()
-        tables.check_block_table(table, self.distribution, self.num_classes)
+        tables.check_block_table(state[self._table_name].numpy(), self.distribution, self.num_classes)
 
     def _derived_state(self, state: State) -> State:
-        table = state[_TABLE_NAMES[self.distribution]].numpy()
+        table = state[self._table_name].numpy()
         if not len(tables.excluded_classes(table, self.num_classes)):
             return {}
         return {"never_drawn": torch.from_numpy(~tables.allowed_classes(table, self.num_classes))}
@@ -200,31 +257,59 @@ class FormulaSampler(_TableSampler):
     def resized(self, num_classes: int) -> "FormulaSampler":
         """The same kind of sampler, with the same exclusions, for another number of classes."""
         excluded = tables.excluded_classes(self.table.cpu().numpy(), min(self.num_classes, num_classes))
-        return type(self)(num_classes, exclude=excluded)
+        return type(self)(num_classes, exclude=excluded).to(self.table.device)
 
 
 class UniformSampler(FormulaSampler):
-    """Draws all classes but those in `exclude` equally often."""
+    """Draws all classes equally often.
 
-    distribution = tables.UNIFORM
-    uniform_table: Tensor = fixed_tensor("uniform_table")
+    Args:
+        num_classes: V.
+        exclude: classes that are never drawn, such as padding.
+
+    Example:
+        >>> torch_ops.UniformSampler(3, exclude=[0]).log_prob(torch.arange(3)).exp()
+        tensor([0.0000, 0.5000, 0.5000])
+    """
+
+    distribution = "uniform"
+    _table_name = "uniform_table"
+    uniform_table: Tensor = fixed_tensor(_table_name)
 
 
 class LogUniformSampler(FormulaSampler):
     """Zipf's law for classes in order of frequency: `q[c] = log((c + 2) / (c + 1)) / log(V + 1)`.
 
-    Classes in `exclude` are never drawn, and the rest are renormalised.
+    Args:
+        num_classes: V.
+        exclude: classes that are never drawn. The rest are renormalised.
+
+    Example:
+        >>> torch_ops.LogUniformSampler(3).log_prob(torch.arange(3)).exp()
+        tensor([0.5000, 0.2925, 0.2075])
     """
 
-    distribution = tables.LOG_UNIFORM
-    log_uniform_table: Tensor = fixed_tensor("log_uniform_table")
+    distribution = "log_uniform"
+    _table_name = "log_uniform_table"
+    log_uniform_table: Tensor = fixed_tensor(_table_name)
 
 
-class UnigramSampler(_TableSampler):
-    """Draws in proportion to `counts ** power`, in O(1) each. Count 0 and `exclude` mean never."""
+class UnigramSampler(TableSampler):
+    """Draws in proportion to `counts ** power`, in constant time each.
 
-    distribution = tables.UNIGRAM
-    alias_table: Tensor = fixed_tensor("alias_table")
+    Args:
+        counts: `(V,)`, how often each class occurs. A class with count 0 is never drawn.
+        power: below 1 it flattens the distribution. 0.75 is usual.
+        exclude: further classes that are never drawn.
+
+    Example:
+        >>> torch_ops.UnigramSampler([9, 1], power=0.5).log_prob(torch.arange(2)).exp()
+        tensor([0.7500, 0.2500])
+    """
+
+    distribution = "unigram"
+    _table_name = "alias_table"
+    alias_table: Tensor = fixed_tensor(_table_name)
 
     def __init__(self, counts: Counts, power: float = 1.0, *, exclude: Iterable[int] = ()) -> None:
         if not isinstance(power, numbers.Real):
@@ -245,106 +330,3 @@ class UnigramSampler(_TableSampler):
     def _derived_state(self, state: State) -> State:
         never_drawn = np.isneginf(state["alias_table"].numpy()[:, 1].view(np.float64))
         return {"never_drawn": torch.from_numpy(never_drawn)} if never_drawn.any() else {}
-
-
-class InBatchSampler(Sampler):
-    """Uses the batch's targets, in order, as negatives, and then `num_negatives` draws from `extra`.
-
-    `counts` are the frequencies of the targets. An example's own targets and the ignored ones are masked,
-    but other copies of its class stay: removing those would bias the model.
-    """
-
-    def __init__(self, counts: Counts, extra: Sampler | None = None) -> None:
-        super().__init__()
-        self.frequencies = UnigramSampler(counts)
-        self.num_classes = self.frequencies.num_classes
-        if extra is not None and not isinstance(extra, _TableSampler):
-            raise TypeError(
-                f"extra must be a uniform, log-uniform or unigram sampler, got {type(extra).__name__}"
-            )
-        if extra is not None and extra.num_classes != self.num_classes:
-            raise ValueError(
-                f"extra must have {self.num_classes} classes, as counts has, got {extra.num_classes}"
-            )
-        self.extra = copy.deepcopy(extra)
-        self.needs_other_examples = extra is None
-
-    @property
-    def never_drawn(self) -> Tensor | None:
-        never_target = self.frequencies.never_drawn
-        if never_target is None or self.extra is None:
-            return never_target
-        never_extra = self.extra.never_drawn
-        return None if never_extra is None else never_target & never_extra
-
-    def check_num_negatives(self, num_negatives: int) -> None:
-        check_integer("num_negatives", num_negatives, 0 if self.extra is None else 1)
-
-    def log_q(self, ids: Tensor) -> Tensor:
-        log_q = self.frequencies.log_prob(ids)
-        if self.extra is None:
-            return log_q
-        # The batch's size is not known yet, so only the classes that `extra` alone draws get their share here.
-        return torch.where(log_q > -torch.inf, log_q, self.extra.log_prob(ids) - math.log(self.num_classes))
-
-    def draw(
-        self,
-        target: Tensor,
-        num_negatives: int,
-        shared: bool,
-        multi_target: bool,
-        ignore_index: int,
-        generator: torch.Generator | None = None,
-        *,
-        shift: float | None = 0.0,
-        must_be_drawable: bool = False,
-    ) -> Candidates:
-        examples = target.shape[:-1] if multi_target else target.shape
-        targets = target.reshape(math.prod(examples), target.shape[-1] if multi_target else 1)
-        is_counted = targets != ignore_index
-        # How many of the batch's targets one example sees as negatives, on average.
-        counted_examples = is_counted.any(1).sum(dtype=torch.float32).clamp(min=1)
-        log_others = (is_counted.sum() * (1 - 1 / counted_examples)).log()
-
-        frequency = self.frequencies.target_log_prob(targets, ignore_index)
-        log_count, is_drawable = frequency + log_others, frequency > -torch.inf
-        is_negative = (is_counted & is_drawable).flatten()
-        if self.extra is not None:
-            drawn, drawn_count, target_count, _ = self.extra.draw(
-                targets, num_negatives, shared, True, ignore_index, generator
-            )
-            assert drawn_count is not None and target_count is not None
-            log_count, is_drawable = (
-                torch.logaddexp(log_count, target_count),
-                is_drawable | (target_count > -torch.inf),
-            )
-        if must_be_drawable and not is_traced(target) and not is_transformed():
-            require(is_drawable, lambda: never_drawn(int(targets[~is_drawable][0])))
-
-        shared = shared or self.extra is None  # The mask says what each example keeps of the batch.
-        rows = () if shared else targets.shape[:1]
-        negatives = targets.masked_fill(~is_counted, 0).flatten().expand(*rows, -1)
-        negative_count = log_count.flatten().expand(*rows, -1)
-        if self.extra is not None:
-            assert drawn_count is not None
-            drawn_count = torch.logaddexp(self.frequencies.log_prob(drawn) + log_others, drawn_count)
-            negatives, negative_count = (
-                torch.cat([negatives, drawn], -1),
-                torch.cat([negative_count, drawn_count], -1),
-            )
-            is_negative = torch.nn.functional.pad(is_negative, (0, num_negatives), value=True)
-
-        width, own = (
-            is_negative.shape[0],
-            torch.arange(targets.numel(), device=target.device).view(targets.shape),
-        )
-        mask = is_negative.expand(targets.shape[0], -1).scatter(1, own, False).view(*examples, width)
-        shape = (width,) if shared else mask.shape
-        if shift is None:
-            return Candidates(negatives.reshape(shape), mask=mask)
-        return Candidates(
-            negatives.reshape(shape),
-            negative_count.reshape(shape) + shift,
-            log_count.view(target.shape) + shift,
-            mask,
-        )

@@ -10,8 +10,7 @@ that may be drawn, then the total weight up to and including this block.
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK = 64
-UNIFORM, LOG_UNIFORM, UNIGRAM = range(3)  # as in csrc/common/sampler.h
+from ..ops.sampler import BLOCK
 
 
 def nothing_to_draw() -> ValueError:
@@ -78,14 +77,14 @@ def excluded_classes(table: NDArray[np.int64], classes: int) -> NDArray[np.int64
     return ids[ids < classes]
 
 
-def check_block_table(table: NDArray[np.int64], distribution: int, classes: int) -> None:
+def check_block_table(table: NDArray[np.int64], distribution: str, classes: int) -> None:
     rebuilt = block_table(distribution, classes, excluded_classes(table, classes))
     totals, expected = table[:, 1].view(np.float64), rebuilt[:, 1].view(np.float64)
     if (table[:, 0] != rebuilt[:, 0]).any() or not np.allclose(totals, expected, rtol=1e-10, atol=1e-14):
         raise ValueError(f"its table is not one for {classes} classes")
 
 
-def block_table(distribution: int, classes: int, excluded: NDArray[np.int64]) -> NDArray[np.int64]:
+def block_table(distribution: str, classes: int, excluded: NDArray[np.int64]) -> NDArray[np.int64]:
     """`excluded` has no repeats."""
     starts = np.arange(0, classes, BLOCK)
     sizes = np.minimum(classes - starts, BLOCK)
@@ -93,7 +92,7 @@ def block_table(distribution: int, classes: int, excluded: NDArray[np.int64]) ->
     np.bitwise_xor.at(allowed, excluded // BLOCK, np.uint64(1) << (excluded % BLOCK).astype(np.uint64))
     if not allowed.any():
         raise nothing_to_draw()
-    is_uniform = distribution == UNIFORM
+    is_uniform = distribution == "uniform"
     weights = sizes.astype(np.float64) if is_uniform else np.log1p(sizes / (starts + 1))
     np.subtract.at(weights, excluded // BLOCK, 1 if is_uniform else np.log1p(1 / (excluded + 1)))
     return np.stack([allowed.view(np.int64), np.cumsum(weights * (allowed != 0)).view(np.int64)], 1)

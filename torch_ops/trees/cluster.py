@@ -29,12 +29,20 @@ class _Level:
         """(groups, D): the sum of share * factor * point."""
         weights = (self.shares * factors).float()[:, None]
         return table_gradient(
-            self.points, self.group[:, None], weights, len(self.sizes), torch.float32, 0, False
+            self.points,
+            self.group[:, None],
+            weights,
+            len(self.sizes),
+            torch.float32,
+            bias_dim=0,
+            sparse=False,
         )[0]
 
     def project(self, directions: Tensor) -> Tensor:
         directions = torch.nn.functional.normalize(directions, eps=1e-30)
-        return row_logits(self.points, self.group[:, None], directions, None, False, False)[:, 0]
+        return row_logits(
+            self.points, self.group[:, None], directions, None, may_be_absent=False, sparse=False
+        )[:, 0]
 
     def halve(self, positions: Tensor) -> Tensor:
         """Whether each class lies past its group's weighted median. Neither half is empty."""

@@ -23,6 +23,9 @@ class Tree(FixedState):
     node. Two tensors of 2V - 1 entries hold the tree, whatever its shape: `parent_edges[vertex]` is the edge
     into a vertex (-1 at the root), and `edge_vertices[edge]` is its inverse (with the root last).
 
+    Args:
+        parent_edges: that array, as the class methods compute it.
+
     Example:
         >>> tree = torch_ops.Tree.huffman([8, 4, 2, 1])
         >>> tree.num_classes, tree.depths.tolist()
@@ -68,6 +71,8 @@ class Tree(FixedState):
             tensor([2, 2, 2, 3, 3])
         """
         check_integer("num_classes", num_classes, 1)
+        if num_classes > 2**32:
+            raise ValueError(f"num_classes must be at most 2**32, got {num_classes}")
         return cls(np.arange(-1, 2 * num_classes - 2, dtype=np.int64))
 
     @classmethod

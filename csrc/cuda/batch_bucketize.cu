@@ -1,6 +1,6 @@
 // One launch checks the lists and searches them. A block serves 32 lists and a run of rows: a lane owns one
 // list, so reads and writes are coalesced, and keeps it in its own bank of shared memory.
-#include "common/bucketize.h"
+#include "common/batch_bucketize.h"
 #include "cuda/launch.cuh"
 
 namespace torch_ops {
@@ -33,8 +33,8 @@ __device__ int64_t checked_start(const BoundaryLists& lists, int64_t first) {
 
 // A list of more than `capacity` boundaries is searched where it lies.
 template <class K, class B>
-__global__ void bucketize_kernel(Features features, BoundaryLists lists, bool check_order, int64_t block_rows,
-                                 int capacity, int64_t* starts, int32_t* buckets) {
+__global__ void batch_bucketize_kernel(Features features, BoundaryLists lists, bool check_order,
+                                       int64_t block_rows, int capacity, int64_t* starts, int32_t* buckets) {
   // Real keys are converted once. Integer ones cannot stand for every real boundary.
   using Cached = std::conditional_t<std::is_integral_v<K>, B, K>;
   const int64_t across = ceil_div(lists.count, kWarp), first = blockIdx.x % across * kWarp;
@@ -55,7 +55,7 @@ __global__ void bucketize_kernel(Features features, BoundaryLists lists, bool ch
   const int64_t column = lists.indices[f];
   check_id("indices", column, features.columns);
   if (first_row == 0) {
-    if (warp == 0) starts[f] = *lane_start;
+    if (starts && warp == 0) starts[f] = *lane_start;
     for (int64_t i = warp; check_order && i < length; i += kWarps) {
       check_value(list[i ? i - 1 : 0] <= list[i], "boundaries must be sorted and free of NaN");
     }
@@ -77,32 +77,6 @@ __global__ void bucketize_kernel(Features features, BoundaryLists lists, bool ch
   }
 }
 
-template <class A, class K, class B>
-__global__ void bucket_rows_kernel(Features features, BoundaryLists lists, const int64_t* starts,
-                                   const int32_t* buckets, BucketRows result) {
-  const int64_t item = global_thread(), row = item / lists.count, f = item % lists.count;
-  if (row >= features.rows) return;
-  place_value<A, B>(lists, f, starts[f], features.at<K>(row, lists.indices[f]), buckets[item], item, result);
-}
-
-// Each item gets 2**shift neighbouring threads, so narrow rows share a warp and no index needs a division.
-template <class T>
-__global__ void blend_rows_kernel(BucketRows rows, int64_t items, const T* table, int64_t width, int shift,
-                                  T* output) {
-  const int64_t item = global_thread() >> shift;
-  if (item >= items) return;
-  const int64_t first = rows.ids[rows.interpolate ? 2 * item : item];
-  const int64_t second = rows.interpolate ? rows.ids[2 * item + 1] : -1;
-  for (int64_t d = global_thread() - (item << shift); d < width; d += 1 << shift) {
-    T value = table[first * width + d];
-    if (second >= 0) {
-      const Acc<T>* weights = static_cast<const Acc<T>*>(rows.weights) + 2 * item;
-      value = T(weights[0] * Acc<T>(value) + weights[1] * Acc<T>(table[second * width + d]));
-    }
-    output[item * width + d] = value;
-  }
-}
-
 }  // namespace
 
 void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
@@ -118,27 +92,9 @@ void batch_bucketize(Features features, BoundaryLists lists, bool check_order, i
     // Enough rows to repay filling the cache, and enough blocks to fill the device.
     const int64_t block_rows = std::max<int64_t>({64, capacity, features.rows * across / 2048});
     const int64_t down = std::max<int64_t>(ceil_div(features.rows, block_rows), 1);
-    launch(bucketize_kernel<K, B>, {down * across, kBlock, kWarp * sizeof(int64_t) + capacity * kLevelBytes},
-           features, lists, check_order, block_rows, capacity, starts, buckets);
-  });
-}
-
-void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
-                 BucketRows result) {
-  dispatch_keys(features, lists, [&]<class K, class B>() {
-    dispatch_accumulator(result.dtype, [&]<class A>() {
-      launch(bucket_rows_kernel<A, K, B>, thread_each(features.rows * lists.count), features, lists, starts,
-             buckets, result);
-    });
-  });
-}
-
-void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output) {
-  int shift = 0;
-  while (1 << shift < std::min<int64_t>(width, kWarp)) ++shift;
-  dispatch(rows.dtype, [&]<class T>() {
-    launch(blend_rows_kernel<T>, thread_each(items << shift), rows, items, static_cast<const T*>(table),
-           width, shift, static_cast<T*>(output));
+    launch(batch_bucketize_kernel<K, B>,
+           {down * across, kBlock, kWarp * sizeof(int64_t) + capacity * kLevelBytes}, features, lists,
+           check_order, block_rows, capacity, starts, buckets);
   });
 }
 

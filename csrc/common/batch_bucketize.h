@@ -69,7 +69,8 @@ void dispatch_keys(const Features& features, const BoundaryLists& lists, Body&& 
   const Number type = features.type;
   if (type == Number::float64) return with_key(double());
   const bool is_float = type == Number::float32 || type == Number::bfloat16 || type == Number::float16;
-  is_float ? with_key(float()) : with_key(int64_t());
+  if (is_float) return with_key(float());
+  with_key(int64_t());
 }
 
 // Between reals, the nearest key. Between a real and an integer, the greatest key that is not above the
@@ -104,7 +105,8 @@ struct Bisection {
   HOST_DEVICE bool is_open() const { return length > 1; }
   HOST_DEVICE void halve() {
     const int32_t half = length >> 1;
-    low += half & -passes(low + half - 1), length -= half;
+    low += half & -passes(low + half - 1);
+    length -= half;
   }
   HOST_DEVICE int32_t finish() {
     while (is_open()) halve();
@@ -117,68 +119,9 @@ struct Bisection {
   }
 };
 
-// Writes buckets (rows, count) and starts (count,), where each list begins in the boundaries. Indices and
+// Writes buckets (rows, count) and, unless it is null, starts (count,): where each list begins. Indices and
 // lengths are always checked, and with `check_order` the boundaries too.
 void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
                      int32_t* buckets);
-
-// The rows of an embedding table that each value uses. A list owns one row per bucket, or per knot if it
-// interpolates, and then one for NaN. Reals are in the table's accumulator type.
-struct BucketRows {
-  Dtype dtype;
-  bool interpolate;
-  int64_t* ids;   // (rows * count, 1); or (rows * count, 2), the second being -1 where the result is flat
-  void* weights;  // (rows * count, 2), if it interpolates
-  void* slopes;   // (rows * count,): the derivative of the second weight, if it interpolates
-};
-
-// (a - b) / 2, without overflow, and without losing the low digits of two large integers.
-template <class X, class Y>
-HOST_DEVICE double half_gap(X a, Y b) {
-  if constexpr (std::is_integral_v<X> && std::is_integral_v<Y>) return double(uint64_t(a) - uint64_t(b)) / 2;
-  return double(a) / 2 - double(b) / 2;
-}
-
-// A real knot is rounded as in the search, but stays finite.
-template <class K, class B>
-HOST_DEVICE B as_knot(B knot) {
-  if constexpr (std::is_same_v<K, float> && std::is_same_v<B, double>) {
-    constexpr double kMost = std::numeric_limits<float>::max();
-    return float(knot > kMost ? kMost : knot < -kMost ? -kMost : knot);
-  }
-  return knot;
-}
-
-// Fills in `item` of the result: value x fell into `bucket` of list f, which begins at `start`.
-template <class A, class B, class K>
-HOST_DEVICE void place_value(const BoundaryLists& lists, int64_t f, int64_t start, K x, int32_t bucket,
-                             int64_t item, const BucketRows& result) {
-  const int64_t length = lists.lengths[f];
-  if (!result.interpolate) {
-    result.ids[item] = start + 2 * f + bucket + (x != x);
-    return;
-  }
-  const bool is_between = bucket > 0 && bucket < length;
-  double share = 0, slope = 0;
-  if (is_between) {
-    const B* upper = static_cast<const B*>(lists.boundaries) + start + bucket;
-    const B low = as_knot<K>(upper[-1]);
-    const double width = half_gap(as_knot<K>(*upper), low);
-    share = half_gap(x, low) / width, slope = 0.5 / width;
-    share = share < 1 ? share : 1;
-  }
-  const int64_t row = start + f + bucket - (bucket > 0 && x == x);
-  result.ids[2 * item] = row, result.ids[2 * item + 1] = is_between ? row + 1 : -1;
-  static_cast<A*>(result.weights)[2 * item] = A(1 - share);
-  static_cast<A*>(result.weights)[2 * item + 1] = A(share);
-  static_cast<A*>(result.slopes)[item] = A(slope);
-}
-
-// `starts` and `buckets` are batch_bucketize's.
-void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
-                 BucketRows result);
-
-// output[item] = the item's rows of `table`, blended by their weights. Both are contiguous and `width` wide.
-void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output);
 
 }  // namespace torch_ops

@@ -6,8 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "common/bucketize.h"
+#include "cpu/batch_bucketize.h"
 #include "cpu/parallel.h"
+#include "vectors/transpose.h"
 
 namespace torch_ops {
 namespace {
@@ -178,17 +179,6 @@ void search_tiles(const Features& features, const Forest<K>& forest, int32_t* bu
   });
 }
 
-// Calls body(item, f, x) for the items in [begin, end): each row's value in the column of each list f.
-// The arguments are copies, which stay in registers while the body writes.
-template <class K, class Body>
-SIMD_INLINE void for_each_value(Features features, BoundaryLists lists, int64_t begin, int64_t end,
-                                Body body) {
-  for (int64_t item = begin, row = begin / lists.count, f = begin % lists.count; item < end; ++item) {
-    body(item, f, features.at<K>(row, lists.indices[f]));
-    if (++f == lists.count) f = 0, ++row;
-  }
-}
-
 // Searches the lists where they lie. A batch of searches takes each step together, so their loads overlap.
 template <class K, class B>
 void search_in_place(const Features& features, const BoundaryLists& lists, const int64_t* starts,
@@ -214,32 +204,15 @@ void search_in_place(const Features& features, const BoundaryLists& lists, const
   });
 }
 
-template <class T>
-void blend_range(BucketRows rows, int64_t begin, int64_t end, const T* table, int64_t width, T* output) {
-  for (int64_t item = begin; item < end; ++item) {
-    T* out = output + item * width;
-    if (rows.interpolate) {
-      const int64_t* ids = rows.ids + 2 * item;
-      const Acc<T>* weights = static_cast<const Acc<T>*>(rows.weights) + 2 * item;
-      const T *low = table + ids[0] * width, *high = table + std::max(ids[0], ids[1]) * width;
-      simd::for_each_vector<T>(width, [&](int64_t d, int lanes) SIMD_LAMBDA {
-        simd::store(out + d,
-                    weights[0] * simd::load(low + d, lanes) + weights[1] * simd::load(high + d, lanes),
-                    lanes);
-      });
-    } else {
-      const T* row = table + rows.ids[item] * width;
-      simd::for_each_vector<T>(width, [&](int64_t d, int lanes) SIMD_LAMBDA {
-        simd::store(out + d, simd::load(row + d, lanes), lanes);
-      });
-    }
-  }
-}
-
 }  // namespace
 
 void batch_bucketize(Features features, BoundaryLists lists, bool check_order, int64_t* starts,
                      int32_t* buckets) {
+  static thread_local std::vector<int64_t> own_starts;  // Allocating would take a tenth of a small call.
+  if (!starts) {
+    own_starts.resize(lists.count);
+    starts = own_starts.data();
+  }
   check_lists(features, lists, starts);
   dispatch_keys(features, lists, [&]<class K, class B>() {
     if (check_order) check_sorted<B>(lists, starts);
@@ -249,27 +222,6 @@ void batch_bucketize(Features features, BoundaryLists lists, bool check_order, i
       return search_tiles(features, Forest<K>(lists, boundaries, starts), buckets);
     }
     search_in_place<K, B>(features, lists, starts, buckets);
-  });
-}
-
-void bucket_rows(Features features, BoundaryLists lists, const int64_t* starts, const int32_t* buckets,
-                 BucketRows result) {
-  dispatch_keys(features, lists, [&]<class K, class B>() {
-    dispatch_accumulator(result.dtype, [&]<class A>() {
-      parallel_for(features.rows * lists.count, grain_for(8), [&](int64_t begin, int64_t end) {
-        for_each_value<K>(features, lists, begin, end, [=](int64_t item, int64_t f, K x) SIMD_LAMBDA {
-          place_value<A, B>(lists, f, starts[f], x, buckets[item], item, result);
-        });
-      });
-    });
-  });
-}
-
-void blend_rows(BucketRows rows, int64_t items, const void* table, int64_t width, void* output) {
-  dispatch(rows.dtype, [&]<class T>() {
-    parallel_for(items, grain_for(width + 8), [=](int64_t begin, int64_t end) {
-      blend_range(rows, begin, end, static_cast<const T*>(table), width, static_cast<T*>(output));
-    });
   });
 }
 
