@@ -15,6 +15,11 @@ from torch_ops import optim
 
 CLASSES, FEATURES = 23, 6
 HEADS = COMMON_HEADS | {
+    "full": lambda d, v, sparse=False, **o: COMMON_HEADS["full"](d, v, **o),
+    "unseen classes": lambda d, v, **o: torch_ops.SampledSoftmax(
+        d, v, sampler=torch_ops.UnigramSampler(torch.arange(v) != v - 2), num_negatives=3, **o
+    ),
+    "sigmoid": lambda d, v, **o: torch_ops.SampledSigmoid(d, v, num_negatives=4, multi_target=True, **o),
     "softmax": lambda d, v, **o: torch_ops.SampledSoftmax(
         d, v, num_negatives=3, shared=False, bias=False, **o
     ),
@@ -53,6 +58,7 @@ def batch(step, rank, classes=CLASSES):
     torch.manual_seed(100 * step + rank)
     examples = 0 if (step, rank) == (1, 1) else 3 + 2 * rank
     ids, target = torch.randint(classes, (2, examples))
+    target[target == classes - 2] = 0  # One head never draws that class.
     target[: examples if (step, rank) == (2, 0) else 1] = -100
     return ids, target
 

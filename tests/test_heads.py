@@ -21,6 +21,8 @@ from tests.test_samplers import assert_drawn_from
 from tests.tree_shapes import chain, random_tree
 from torch_ops import (
     NCE,
+    FullSoftmax,
+    Head,
     HierarchicalSigmoid,
     InBatchSampler,
     LogUniformSampler,
@@ -51,6 +53,7 @@ HEADS = {
         **o,
     ),
     "negative sampling": lambda d, v, **o: NegativeSampling(d, v, sampler=LogUniformSampler(v), **o),
+    "full": lambda d, v, **o: FullSoftmax(d, v, label_smoothing=0.1, z_loss=0.01, softcap=20.0, **o),
 }
 each_head = pytest.mark.parametrize("kind", HEADS)
 
@@ -64,6 +67,7 @@ def trained(kind, features, classes, scale=1.0, **options):
 
 class TestModules(ModuleContract):
     repr_shows = "in_features=5, num_classes=11"
+    ships = True
 
     @pytest.fixture(autouse=True, params=HEADS)
     def kind(self, request):
@@ -74,6 +78,9 @@ class TestModules(ModuleContract):
 
     def inputs(self, dtype):
         return torch.randn(2, 3, 5).to(dtype), torch.randint(11, (2, 3))
+
+    def serve(self, head, input, exclude):
+        return head.log_prob(input), head.topk(input, 3, exclude=exclude[..., None]), head.predict(input)
 
 
 class Method(torch.nn.Module):
@@ -110,6 +117,19 @@ class TestExactNll(OperatorContract):
         return torch.func.functional_call(
             head, {"head.weight": weight, "head.bias": bias}, tuple(inputs.values())
         )
+
+    def test_autocast(self, device):
+        """The table is multiplied in the autocast dtype, and the results are not rounded to it."""
+        arguments = self.make(device)
+        arguments |= {
+            "input": arguments["input"].bfloat16(),
+            "weight": arguments["weight"].bfloat16().float(),
+        }
+        call = torch.autocast(device, torch.bfloat16)(self.call)
+        for result, expected in zip(
+            self.results(arguments, call), self.exact_results(arguments), strict=True
+        ):
+            assert_accurate(result, expected, torch.bfloat16 if result.grad_fn is None else torch.float32)
 
     def test_errors_name_the_argument(self, cpu):
         with pytest.raises(ValueError, match=r"input must have shape \(\*, 7\)"):
@@ -159,8 +179,8 @@ def test_log_prob_nll_and_eval_loss_agree(device, kind, dtype):
     )
     target[0, 0], scale = -100, torch.rand(2, 4, device=device)
     log_prob = head(input)
-    with torch.no_grad():
-        assert_accurate(head(input), log_prob)
+    with torch.no_grad():  # For a gradient, unit rows are made first, and so are rounded like any operand.
+        assert_accurate(head(input), log_prob, dtype if kind == "cosine" else None)
     assert_accurate(log_prob.gather(-1, head.predict(input)[..., None])[..., 0], log_prob.amax(-1))
     assert_accurate(log_prob.exp().sum(-1), torch.ones(2, 4))
     expected = F.nll_loss(log_prob.transpose(1, 2), target, reduction="none")
@@ -194,7 +214,7 @@ def test_ignored_nan_input_touches_no_gradient(device, kind):
         assert all(grad.isfinite().all() for grad in grads) and not grads[0][1].any()
 
 
-@each_head
+@pytest.mark.parametrize("kind", [kind for kind in HEADS if kind != "full"])
 def test_sparse_gradients_equal_dense_ones(device, kind):
     head, input = HEADS[kind](3, 500, device=device), torch.randn(6, 3, device=device)
     grads = []
@@ -236,7 +256,42 @@ def test_topk_runs_out_of_classes_and_contains_nan(device, kind, examples):
         (classes[:-1, 0] == 0).all() and (classes[:, 1:] == -1).all() and (values[:-1, 1:] == -math.inf).all()
     )
     assert values[-1].isnan().all() and head.predict(input)[-1] == -1
+    assert (head.sample(input, 3) == -1).tolist() == [[False] * 3] * (examples - 1) + [[True] * 3]
     assert head.topk(input[:0], 3)[0].shape == (0, 3) and head.topk(input, 0)[1].shape == (examples, 0)
+
+
+@pytest.mark.kernels
+@each_head
+@pytest.mark.parametrize("scale", [1.0, 0.0], ids=["trained", "ties"])
+@pytest.mark.parametrize("shape", [None, (30,), (2, 1, 30), (2, 20, 30)], ids=str)
+def test_rank_counts_the_other_classes_that_score_as_high(device, kind, scale, shape):
+    head = trained(kind, 4, 300, scale, device=device, dtype=torch.float64)
+    input, target = torch.randn(2, 20, 4, device=device).double(), torch.randint(300, (2, 20), device=device)
+    log_prob, classes = head(input).round(decimals=10), torch.arange(300, device=device)
+    is_rival = (log_prob >= log_prob.gather(2, target[..., None])) & (classes != target[..., None])
+    exclude = shape and torch.randint(-1, 300, shape, device=device)
+    if shape:
+        is_rival &= (exclude[..., None] != classes).all(-2)
+    expected = is_rival.sum(2)
+    target[0, 0], expected[0, 0] = -100, -1
+    assert torch.equal(head.rank(input, target.int(), exclude=exclude), expected)
+
+
+def test_a_tree_refuses_exclude_in_its_loss():
+    head, input, target = HierarchicalSigmoid(3, 9), torch.zeros(2, 3), torch.arange(2)
+    for call in (head, head.nll):
+        with pytest.raises(ValueError, match="exclude"):
+            call(input, target, exclude=target)
+
+
+@each_head
+def test_a_head_is_no_embedding_and_shows_only_its_interface(kind):
+    head = HEADS[kind](3, 9)
+    assert isinstance(head, Head) and not isinstance(head, (torch.nn.Embedding, torch.nn.EmbeddingBag))
+    methods = {name for name in dir(type(head)) if callable(getattr(head, name, None)) and name[0] != "_"}
+    interface = "nll log_prob topk predict rank sample reset_parameters"
+    interface += " logits from_linear to_linear index_vectors query_vectors resize" * (kind != "tree")
+    assert methods - set(dir(torch.nn.Module)) == set(interface.split())
 
 
 def test_the_best_class_is_not_found_by_greedy_descent(device):
@@ -297,12 +352,13 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", ["tree", "nce"])
 def test_exact_evaluation_never_holds_the_full_matrix(cpu, kind):
-    head, input, saved = HEADS[kind](2, 20_000), torch.randn(600, 2), []
+    head, input, saved = HEADS[kind](2, 60_000), torch.randn(600, 2), []
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t)
     with LargestTensor() as largest, hooks:
         head.nll(input, torch.arange(600)).sum().backward()
         head.topk(input, 3)
-    assert max(largest.size, sum(saved)) < 600 * 20_000 / 4
+        head.rank(input, torch.arange(600))
+    assert max(largest.size, sum(saved)) < 600 * 60_000 / 8
 
 
 @each_head

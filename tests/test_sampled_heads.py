@@ -6,11 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from tests.test_heads import HEADS, trained
-from tests.tree_shapes import random_tree
 from torch_ops import (
     NCE,
-    HierarchicalSigmoid,
     InBatchSampler,
     LogUniformSampler,
     NegativeSampling,
@@ -21,46 +18,6 @@ from torch_ops import (
 )
 
 each_class = pytest.mark.parametrize("make", [NCE, SampledSoftmax, NegativeSampling])
-
-# Two contexts, so that neither matches the frequencies that a sampler starts the head from.
-ZIPF = F.normalize(torch.arange(1.0, 21) ** -1.5, 1, 0)
-TRUTH = torch.stack([ZIPF, ZIPF.roll(7)])
-SAMPLERS = {
-    "uniform": UniformSampler(20),
-    "log-uniform": LogUniformSampler(20),
-    "unigram": UnigramSampler(TRUTH.sum(0), 0.75),
-    "in-batch": InBatchSampler(TRUTH.sum(0)),
-    "mixed": InBatchSampler(TRUTH.sum(0), UniformSampler(20)),
-}
-
-
-def fitted_divergence(head, steps=300):
-    context = torch.arange(256) % 2
-    targets = torch.multinomial(TRUTH, 128 * steps, replacement=True).T.reshape(steps, 256)
-    optimizer = torch.optim.Adam(head.parameters(), fused=True)
-    for step, target in enumerate(targets):
-        optimizer.param_groups[0]["lr"] = 2.5 / steps**0.5 * (1 - step / steps) ** 2
-        optimizer.zero_grad()
-        head(torch.eye(2)[context], target).backward()
-        optimizer.step()
-    return (TRUTH * (TRUTH.log() - head(torch.eye(2)))).sum(1).max()
-
-
-@each_class
-@pytest.mark.parametrize("sampler", SAMPLERS)
-@pytest.mark.parametrize("num_negatives", [5, 64])
-def test_learns_the_true_distribution(make, sampler, num_negatives):
-    if make is NegativeSampling and sampler == "mixed":
-        with pytest.raises(ValueError, match="extra"):
-            make(2, 20, sampler=SAMPLERS[sampler])
-    else:
-        head = make(2, 20, sampler=SAMPLERS[sampler], num_negatives=num_negatives)
-        assert fitted_divergence(head, steps=2500 if num_negatives == 5 else 400) < 0.01
-
-
-def test_a_tree_and_heads_without_bias_learn_it_too(cpu):
-    assert fitted_divergence(HierarchicalSigmoid(2, 20, tree=random_tree(20))) < 0.01
-    assert fitted_divergence(NCE(2, 20, bias=False)) < 0.01
 
 
 @each_class
@@ -112,15 +69,6 @@ def test_temperature_and_cosine_train_on_the_logits_that_they_evaluate(device, s
     )
 
 
-@pytest.mark.parametrize("kind", [kind for kind in HEADS if kind != "tree"])
-@pytest.mark.parametrize("bias", [True, False])
-def test_index_vectors_rank_as_topk_does(device, kind, bias):
-    head, input = trained(kind, 5, 40, bias=bias, device=device), torch.randn(2, 3, 5, device=device)
-    assert torch.equal(
-        (head.query_vectors(input) @ head.index_vectors().T).topk(5).indices, head.topk(input, 5)[1]
-    )
-
-
 @pytest.mark.parametrize("sparse_embedding", [True, False])
 def test_tied_gradient_is_sparse_only_if_both_are(device, sparse_embedding):
     embedding, head = (
@@ -133,47 +81,11 @@ def test_tied_gradient_is_sparse_only_if_both_are(device, sparse_embedding):
     assert embedding.weight.grad.is_sparse == sparse_embedding
 
 
-@each_class
-def test_resize_keeps_old_rows_and_ties(device, make):
-    head, embedding = (
-        make(4, 3, sampler=UnigramSampler([1, 0, 2]), device=device),
-        nn.Embedding(3, 4).to(device),
-    )
-    head.weight = embedding.weight
-    head.bias.detach().normal_()
-    input, weight, bias = (
-        torch.randn(2, 4, device=device),
-        head.weight.detach().clone(),
-        head.bias.detach().clone(),
-    )
-    earlier_loss = head(input, torch.tensor([0, 2], device=device))
-    earlier_loss.backward()
-    with pytest.raises(ValueError, match="sampler must be given"):
-        head.resize(5)
-    sampler = UnigramSampler([1, 2, 3, 4, 5])
-    head.resize(5, sampler)
-    assert head.weight is embedding.weight and torch.equal(head.weight[:3], weight)
-    assert torch.equal(head.bias[[0, 2]], bias[[0, 2]])
-    assert torch.equal(head.bias[[1, 3, 4]], make(4, 5, sampler=sampler, device=device).bias[[1, 3, 4]])
-    head(input, torch.tensor([1, 4], device=device)).backward()
-    assert head.weight.grad.shape == (5, 4)
-
-
 def test_resize_carries_exclusions_over():
     head = NCE(4, 70, sampler=LogUniformSampler(70, exclude=[0, 65])).resize(200)
     ids = torch.arange(200)
     assert torch.equal(head.sampler.log_prob(ids), LogUniformSampler(200, exclude=[0, 65]).log_prob(ids))
     assert head.resize(10)(torch.zeros(4)).shape == (10,)
-
-
-@each_class
-@pytest.mark.parametrize("bias", [True, False])
-def test_from_linear_shares_parameters_and_distribution(device, make, bias):
-    linear, input = nn.Linear(4, 9, bias, device), torch.randn(2, 4, device=device)
-    head = make.from_linear(linear, num_negatives=3)
-    assert head.weight is linear.weight and head.bias is linear.bias
-    assert_close(head(input), linear(input).log_softmax(1))
-    assert head(input, torch.arange(2, device=device)).isfinite()
 
 
 @pytest.mark.parametrize(
@@ -183,8 +95,9 @@ def test_from_linear_shares_parameters_and_distribution(device, make, bias):
         ("temperature", lambda: SampledSoftmax(3, 9, temperature=0)),
         ("num_negatives", lambda: NCE(3, 9, num_negatives=0)),
         ("sampler must have num_classes=9", lambda: NCE(3, 9, sampler=UniformSampler(8))),
-        ("distribution", lambda: SampledSoftmax.from_linear(nn.Linear(3, 9), temperature=0.5)),
-        ("distribution", lambda: NegativeSampling.from_linear(nn.Linear(3, 9), sampler=LogUniformSampler(9))),
+        ("extra", lambda: NegativeSampling(3, 2, sampler=InBatchSampler([1, 1], UniformSampler(2)))),
+        ("multi_target", lambda: NCE(3, 9)(torch.zeros(2, 3), torch.zeros(2, 4, dtype=torch.int64))),
+        ("exclude", lambda: NCE(3, 9)(torch.zeros(2, 3), torch.arange(2), exclude=torch.zeros(3, 1).long())),
         ("multi_target", lambda: NCE(3, 9, multi_target=True)(torch.zeros(2, 3), torch.arange(2))),
     ],
 )

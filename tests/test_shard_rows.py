@@ -110,21 +110,31 @@ def check_head(sharded, alone, shape, **tolerances):
             -1, classes, (*shape, 1 + rank) if getattr(alone, "multi_target", False) else shape
         )
         target, exclude = target.masked_fill(target < 0, -100), torch.randint(-1, classes, (*shape, 2 * rank))
-        for call in (
-            lambda head, x: head.train()(x, target, weights),
+        known = target.masked_fill(target == classes - 2, -100)  # One head never draws that class.
+        calls = [
+            lambda head, x: head.train()(x, known, weights),
+            lambda head, x: head.rank(x, target, exclude=exclude if rank else None),
             lambda head, x: head.eval()(x, target, weights),
             lambda head, x: head.nll(x, target),
-            lambda head, x: head.nll(x, target).sum() + head.train()(x, target),
+            lambda head, x: head.nll(x, target).sum() + head.train()(x, known),
             lambda head, x: head(x),
             lambda head, x: head.predict(x),
-            lambda head, x: head.sample(x, 3 + rank),
             lambda head, x: torch.stack(head.topk(x, 5 - 5 * rank % 7, exclude=exclude)),
             lambda head, x: torch.stack(head.topk(x, classes + 1, exclude=torch.tensor([0, -1]))),
-        ):
+        ]
+        if hasattr(alone, "sample"):
+            calls.append(lambda head, x: head.sample(x, 3 + rank))
+        if hasattr(alone, "logits"):
+            calls.append(lambda head, x: head.logits(x))
+            calls.append(lambda head, x: head.train()(x, known, exclude=exclude))
+            calls.append(lambda head, x: head.nll(x, target, exclude=exclude if rank else None))
+        for call in calls:
             assert_same_results(sharded, alone, call, input, **tolerances)
     if not isinstance(alone, HierarchicalSigmoid):
         assert_close(sharded.index_vectors().full_tensor(), alone.index_vectors())
         assert_close(sharded.query_vectors(input), alone.query_vectors(input))
+        if not alone.normalize and alone.softcap is None:
+            assert_close(sharded.to_linear().state_dict(), alone.to_linear().state_dict())
 
 
 def check_whole_interface(mesh):

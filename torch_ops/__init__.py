@@ -6,15 +6,23 @@ from types import ModuleType
 from . import optim, paddle
 from ._build.backends import backend, use_backend
 from .bucketize import BatchBucketize, BucketEmbedding, batch_bucketize
-from .heads import NCE, HierarchicalSigmoid, NegativeSampling, SampledSoftmax
+from .heads import (
+    NCE,
+    FullSoftmax,
+    Head,
+    HierarchicalSigmoid,
+    NegativeSampling,
+    SampledSigmoid,
+    SampledSoftmax,
+)
 from .ops.hsigmoid_loss import hsigmoid_loss
 from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.linear_log_probs import linear_log_probs
 from .ops.sampled_logits import sampled_logits
 from .ops.sampled_loss import nce_loss, negative_sampling_loss, sampled_sigmoid_loss, sampled_softmax_loss
 from .ops.topk_logits import topk_logits
-from .rnn import GRU, GRUCell, GRUUnit, gru_unit
-from .sampling import Candidates, InBatchSampler, LogUniformSampler, UniformSampler, UnigramSampler
+from .rnn import GRU, GRUCell, GRUUnit, convert, gru_unit, to_torch
+from .sampling import Candidates, InBatchSampler, LogUniformSampler, Sampler, UniformSampler, UnigramSampler
 from .trees import Tree
 
 
@@ -32,18 +40,23 @@ __all__ = [
     "BatchBucketize",
     "BucketEmbedding",
     "Candidates",
+    "FullSoftmax",
     "GRUCell",
     "GRUUnit",
+    "Head",
     "HierarchicalSigmoid",
     "InBatchSampler",
     "LogUniformSampler",
     "NegativeSampling",
+    "SampledSigmoid",
     "SampledSoftmax",
+    "Sampler",
     "Tree",
     "UniformSampler",
     "UnigramSampler",
     "backend",
     "batch_bucketize",
+    "convert",
     "gru_unit",
     "hsigmoid_loss",
     "linear_cross_entropy",
@@ -55,6 +68,7 @@ __all__ = [
     "sampled_logits",
     "sampled_sigmoid_loss",
     "sampled_softmax_loss",
+    "to_torch",
     "topk_logits",
     "use_backend",
 ]

@@ -15,8 +15,10 @@ struct TopRequest {
   const int64_t* exclude_rows = nullptr;  // (examples,): each one's row. Null if that is its own number.
 };
 
-// The values are log-probabilities.
-void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest request);
+// The values are log-probabilities. A node's bounds those of all classes below it, so the search is exact
+// although it skips each subtree that lies under the k-th best class so far. Where too little can be skipped,
+// it sets gave_up[n], and leaves that example's results undefined.
+void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest request, bool* gave_up);
 
 // `log_sums` (examples,), if not null, gets the log-sum-exp of all logits, the excluded ones included.
 void topk_logits(const Logits& logits, int64_t k, void* values, int64_t* classes, void* log_sums);

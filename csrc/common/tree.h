@@ -32,6 +32,14 @@ struct TreeBatch {
   // -1 after the last edge. `steps` edges came before the new one.
   HOST_DEVICE int64_t next_edge(int64_t edge, int64_t steps) const { return edge_above(edge >> 1, steps); }
 
+  // The first edge of example n's path that `recorded` had no room for, or -1.
+  HOST_DEVICE int64_t first_unrecorded_edge(RowIds recorded, int64_t n) const {
+    const int64_t last_node = recorded.ids[(n + 1) * recorded.width - 1];
+    if (last_node < 0) return -1;
+    check_id("rows", last_node, classes - 1);
+    return edge_above(last_node, recorded.width);
+  }
+
  private:
   HOST_DEVICE int64_t edge_above(int64_t vertex, int64_t steps) const {
     if (!parent_edges) return vertex - 1;
@@ -53,10 +61,10 @@ void hsigmoid_loss(Table table, TreeBatch batch, const void* input, LossOutputs 
 // only if the device can tell at once that none does.
 bool find_cut_paths(RowIds recorded, int64_t* any_cut);
 
-// Adds the steps past `width` to dense gradients of type Acc<T>, if *any_cut. This lets a tree of unknown
-// depth train without waiting for the device.
-void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
-                          const int64_t* any_cut, GradientRows result);
+// Adds the steps that are not `recorded` to dense gradients of type Acc<T>. This lets a tree of unknown depth
+// train without waiting for the device.
+void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales,
+                          RowIds recorded, GradientRows result);
 
 // Walks down from the root.
 struct TreeDescent {
@@ -72,14 +80,15 @@ struct TreeDescent {
   // Negative for an inner node.
   HOST_DEVICE int64_t class_of(int64_t vertex) const { return vertex - (classes - 1); }
 
-  // The i-th of `count` classes drawn from the model whose logits are logit_at(node).
+  // The i-th of `count` classes drawn from the model whose logits are logit_at(node), or -1 at a NaN.
   template <class LogitAt>
   HOST_DEVICE int64_t draw(uint64_t seed, int64_t i, int64_t count, LogitAt logit_at) const {
     int64_t vertex = root();
     for (int64_t step = 0; class_of(vertex) < 0; ++step) {
       check_value(step < classes, kDamagedTree);
-      const bool bit =
-          random_uniform(seed, uint64_t(step) * count + i) < math::sigmoid(double(logit_at(vertex)));
+      const double logit = logit_at(vertex);
+      if (logit != logit) return -1;
+      const bool bit = random_uniform(seed, uint64_t(step) * count + i) < math::sigmoid(logit);
       vertex = vertex_at(2 * vertex + bit);
     }
     return class_of(vertex);
@@ -94,12 +103,17 @@ HOST_DEVICE void child_log_probs(X logit, X log_prob, X (&children)[2]) {
   children[1] = log_prob - (math::relu(-logit) + shared);
 }
 
-// (N, V) log-probabilities on the CPU. `biases` (V - 1,), if not null, stands in for the table's bias.
-void tree_log_prob(Table table, TreeDescent tree, const void* biases, const void* input, int64_t examples,
-                   void* out);
-
-// The same on CUDA, from the (N, V - 1) logits of ATen's product. `batch` has no targets.
-void leaf_log_probs(Dtype dtype, TreeBatch batch, const void* logits, void* out);
+// Real buffers hold Acc<T>.
+struct LeafLogProbs {
+  Dtype dtype;
+  TreeBatch ascent;  // without targets
+  TreeDescent descent;
+  const void* bias;  // (V - 1,), or null
+  void* values;      // (N, V): each row's first V - 1 are the nodes' products going in
+  void* scratch;     // (N, leaf_scratch_width(V))
+};
+int64_t leaf_scratch_width(int64_t classes);
+void leaf_log_probs(const LeafLogProbs& request);
 
 // (N, draws) classes from the model's distribution. `seed` points to one value on the device.
 void tree_sample(Table table, TreeDescent tree, const void* input, int64_t examples, int64_t draws,

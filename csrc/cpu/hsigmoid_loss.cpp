@@ -87,18 +87,19 @@ bool find_cut_paths(RowIds recorded, int64_t* any_cut) {
 }
 
 // Each node belongs to one thread, which visits the examples in order.
-void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
-                          const int64_t* any_cut, GradientRows result) {
-  const int64_t threads = *any_cut ? thread_count() : 0;
+void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales,
+                          RowIds recorded, GradientRows result) {
+  const int64_t threads = thread_count();
   dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
     parallel_for(threads, 1, [&](int64_t begin, int64_t end) {
       RowList<T> list(table, 1);
       for (int64_t n = 0; n < batch.examples; ++n) {
         const A* x = static_cast<const A*>(input) + n * table.features;
-        for (int64_t step = 0, edge = batch.first_edge(n); edge >= 0; edge = batch.next_edge(edge, ++step)) {
+        for (int64_t step = recorded.width, edge = batch.first_unrecorded_edge(recorded, n); edge >= 0;
+             edge = batch.next_edge(edge, ++step)) {
           const int64_t node = edge >> 1, owner = node / 16 % threads;
-          if (step < width || owner < begin || owner >= end) continue;
+          if (owner < begin || owner >= end) continue;
           list.clear();
           list.push(node);
           list.score(x);

@@ -45,25 +45,35 @@ __global__ void find_cut_paths_kernel(RowIds recorded, int64_t* any_cut) {
   }
 }
 
-// Each node belongs to one warp, which visits the examples in order. So no two warps write one row.
+// Adds the steps of one example's path, from `edge` on, whose nodes belong to this warp.
+template <class T, class A = Acc<T>>
+__device__ void add_own_steps(const Table& table, const TreeBatch& batch, const A* x, A scale, int64_t edge,
+                              int64_t step, const GradientRows& result) {
+  const int64_t warps = int64_t(gridDim.x) * blockDim.x / kWarp;
+  for (; edge >= 0; edge = batch.next_edge(edge, ++step)) {
+    const int64_t node = edge >> 1;
+    if (node % warps != global_warp()) continue;
+    const A logit = warp_dot<T>(table, node, x) + table.bias_of<T>(node);
+    const A grad_logit = logistic_loss(logit, edge_sign<A>(edge)).grad_logit * scale;
+    for (int64_t d = lane(); result.weight && d < table.features; d += kWarp) {
+      static_cast<A*>(result.weight)[node * table.features + d] += grad_logit * x[d];
+    }
+    if (result.bias && lane() == 0) static_cast<A*>(result.bias)[node] += grad_logit;
+  }
+}
+
+// Each node belongs to one warp, so no two write one row. A warp looks at 32 examples at once, and walks
+// only the paths that were cut, from where they were cut.
 template <class T>
 __global__ void unrecorded_steps_kernel(Table table, TreeBatch batch, const Acc<T>* input,
-                                        const Acc<T>* scales, int64_t width, const int64_t* any_cut,
-                                        GradientRows result) {
-  using A = Acc<T>;
-  if (!*any_cut) return;
-  const int64_t warps = int64_t(gridDim.x) * blockDim.x / kWarp;
-  for (int64_t n = 0; n < batch.examples; ++n) {
-    const A* x = input + n * table.features;
-    for (int64_t step = 0, edge = batch.first_edge(n); edge >= 0; edge = batch.next_edge(edge, ++step)) {
-      const int64_t node = edge >> 1;
-      if (step < width || node % warps != global_warp()) continue;
-      const A logit = warp_dot<T>(table, node, x) + table.bias_of<T>(node);
-      const A weight = logistic_loss(logit, edge_sign<A>(edge)).grad_logit * scales[n];
-      for (int64_t d = lane(); result.weight && d < table.features; d += kWarp) {
-        static_cast<A*>(result.weight)[node * table.features + d] += weight * x[d];
-      }
-      if (result.bias && lane() == 0) static_cast<A*>(result.bias)[node] += weight;
+                                        const Acc<T>* scales, RowIds recorded, GradientRows result) {
+  for (int64_t first = 0; first < batch.examples; first += kWarp) {
+    const int64_t own = first + lane();
+    const int64_t edge = own < batch.examples ? batch.first_unrecorded_edge(recorded, own) : -1;
+    for (unsigned cut = __ballot_sync(kAllLanes, edge >= 0); cut; cut &= cut - 1) {
+      const int owner = __ffs(cut) - 1;
+      add_own_steps<T>(table, batch, input + (first + owner) * table.features, scales[first + owner],
+                       __shfl_sync(kAllLanes, edge, owner), recorded.width, result);
     }
   }
 }
@@ -82,11 +92,11 @@ bool find_cut_paths(RowIds recorded, int64_t* any_cut) {
   return true;
 }
 
-void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales, int64_t width,
-                          const int64_t* any_cut, GradientRows result) {
+void add_unrecorded_steps(Table table, TreeBatch batch, const void* input, const void* scales,
+                          RowIds recorded, GradientRows result) {
   dispatch(table.dtype, [&]<class T>() {
-    launch(unrecorded_steps_kernel<T>, warp_each(std::min<int64_t>(table.rows, 256)), table, batch,
-           static_cast<const Acc<T>*>(input), static_cast<const Acc<T>*>(scales), width, any_cut, result);
+    launch(unrecorded_steps_kernel<T>, warp_each(std::min<int64_t>(table.rows, 64)), table, batch,
+           static_cast<const Acc<T>*>(input), static_cast<const Acc<T>*>(scales), recorded, result);
   });
 }
 

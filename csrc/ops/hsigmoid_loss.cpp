@@ -58,8 +58,8 @@ std::tuple<Tensor, Tensor, Tensor> hsigmoid_loss_backward_op(
     if (!find_cut_paths(step.terms(needs_weight).rows, write_pointer<int64_t>(any_cut))) break;
     if (!sparse) {
       const auto [_, grad_weight, grad_bias] = recorded_gradients(x.scalar_type());
-      add_unrecorded_steps(table, tree.batch, read_pointer(x), read_pointer(step.scales), step.rows.size(1),
-                           read_pointer<int64_t>(any_cut),
+      add_unrecorded_steps(table, tree.batch, read_pointer(x), read_pointer(step.scales),
+                           step.terms(needs_weight).rows,
                            {.dtype = table.dtype,
                             .table_rows = table.rows,
                             .weight = needs_weight ? write_pointer(grad_weight) : nullptr,

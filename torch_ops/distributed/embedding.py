@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_tensor
-from .._core.ids import checked_ids
-from .exchange import Ranks, collective
+from .exchange import Ranks, call_together, checked_on_host
 from .local_shard import local_shard, shard_generator
 
 
@@ -20,19 +19,21 @@ class ShardedEmbedding(nn.Embedding):
         )
 
     def reset_parameters(self) -> None:
-        self.reset_weight()
+        self._reset_weight()
 
     @torch.no_grad()
-    def reset_weight(self) -> None:
-        shard = local_shard(self.weight, False).normal_(generator=shard_generator(self.weight))
+    def _reset_weight(self) -> None:
+        shard = local_shard(self.weight, sparse=False).normal_(generator=shard_generator(self.weight))
         if (padding := self._local_padding_idx()) is not None:
             shard[padding] = 0
 
-    @collective
     def forward(self, input: Tensor) -> Tensor:
+        return call_together(ShardedEmbedding._look_up, self, input)
+
+    def _look_up(self, input: Tensor) -> Tensor:
         check_tensor("input", input, (torch.int64, torch.int32), self.weight)
         ranks, padding = Ranks(self.weight), self._local_padding_idx()
-        ids, positions = checked_ids(input.long(), ranks.rows, None, "input").unique(return_inverse=True)
+        ids, positions = checked_on_host(input.long(), ranks.rows, None, "input").unique(return_inverse=True)
 
         def look_up(ids: Tensor) -> Tensor:
             shard = local_shard(self.weight, self.sparse)

@@ -4,22 +4,21 @@ W ranks, of which this one has N examples. The header gives sizes and names the 
 check or makes another call raises an error on every rank, where bare collectives would hang or misread.
 """
 
-import functools
 import threading
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.distributed.tensor import DeviceMesh
 
 from .._core.checks import accumulator_dtype
+from .._core.ids import checked_ids
+from .._core.shards import held_rows, rows_per_rank
 
-MethodT = TypeVar("MethodT", bound=Callable[..., Any])
 _FAILED = -1
 
 
@@ -31,28 +30,23 @@ class _Call(threading.local):
 _call = _Call()
 
 
-def collective(method: MethodT) -> MethodT:
-    """Marks a sharded module's method that checks its arguments, and only then exchanges anything."""
-
-    @functools.wraps(method)
-    def run(module: Any, *args: Any, **kwargs: Any) -> Any:
-        ranks = Ranks(module.weight)
-        _call.code = zlib.crc32(f"{method.__name__} {module.weight.shape} {torch.is_grad_enabled()}".encode())
-        _call.has_spoken = False
-        try:
-            return method(module, *args, **kwargs)
-        except (TypeError, ValueError, IndexError):
-            if not _call.has_spoken:
-                ranks.headers([(_FAILED, 0, 0, False)] * ranks.size)
-            raise
-
-    return cast(MethodT, torch.compiler.disable(run))
+@torch.compiler.disable
+def call_together(method: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs a sharded module's method, which must check its arguments before it exchanges anything."""
+    ranks = Ranks(module.weight)
+    name = f"{method.__name__} {module.weight.shape} {module.training} {torch.is_grad_enabled()}"
+    _call.code, _call.has_spoken = zlib.crc32(name.encode()), False
+    try:
+        return method(module, *args, **kwargs)
+    except (TypeError, ValueError, IndexError):
+        if not _call.has_spoken:
+            ranks.headers([(_FAILED, 0, 0, False)] * ranks.size)
+        raise
 
 
-def held_rows(rows: int, mesh: DeviceMesh) -> range:
-    """This rank's rows under `Shard(0)`. The last ranks may have fewer, or none."""
-    chunk, rank = -(-rows // mesh.size()), mesh.get_local_rank()
-    return range(min(rank * chunk, rows), min((rank + 1) * chunk, rows))
+def checked_on_host(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
+    """`checked_ids`, but on a GPU too it raises. An assert there would leave the other ranks waiting."""
+    return checked_ids(ids.cpu(), limit, absent, name).to(ids.device)
 
 
 def _all_to_all(tensor: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
@@ -63,23 +57,29 @@ def _all_to_all(tensor: Tensor, sent: list[int], received: list[int], group: dis
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
-        ctx.way_back = received, sent, group
-        return _all_to_all(tensor, sent, received, group)
+    def forward(ctx: Any, tensor: Tensor, sent: list[int], received: list[int], mesh: Any) -> Tensor:
+        # A graph that held the process group would keep its threads alive past `destroy_process_group`.
+        ctx.sent, ctx.received, ctx.mesh = sent, received, mesh
+        return _all_to_all(tensor, sent, received, mesh.get_group())
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _all_to_all(grad, *ctx.way_back), None, None, None
+        return _all_to_all(grad, ctx.received, ctx.sent, ctx.mesh.get_group()), None, None, None
 
 
 class Ranks:
     """The ranks that share `table`, for the length of one call."""
 
     def __init__(self, table: Any) -> None:
-        mesh, self.rows, self.device = table.device_mesh, table.shape[0], table.device
-        self.group, self.size, self.held = mesh.get_group(), mesh.size(), held_rows(self.rows, mesh)
-        self.chunk = -(-self.rows // self.size)
+        self.mesh, self.rows, self.device, self.dtype = (
+            table.device_mesh,
+            table.shape[0],
+            table.device,
+            table.dtype,
+        )
+        self.group, self.size = self.mesh.get_group(), self.mesh.size()
+        self.held, self.chunk = held_rows(self.rows, self.mesh), rows_per_rank(self.rows, self.size)
 
     def headers(self, to_each: Sequence[tuple[int, int, int, bool]]) -> list[list[int]]:
         _call.has_spoken, ones = True, [1] * self.size
@@ -106,35 +106,35 @@ class Ranks:
         wanted = torch.searchsorted(ids, starts).diff().tolist()
         owed, _, _ = self.announce(wanted)
         rows = look_up(_all_to_all(ids, wanted, owed, self.group) - self.held.start)
-        return _AllToAll.apply(rows, owed, wanted, self.group)
+        return _AllToAll.apply(rows, owed, wanted, self.mesh)
 
 
 class Pool:
     """All ranks' examples, for work on the whole table: they go to the rows, and the answers come back.
 
-    `queries` is (sum of N, D), in one dtype whether or not a rank is under autocast. `width` is the greatest
-    of what the ranks gave, such as their numbers of targets per example.
+    `queries` is (sum of N, D), in one dtype whether or not a rank is under autocast.
     """
 
-    def __init__(self, table: Tensor, query: Tensor, width: int = 0) -> None:
-        self.ranks, query = Ranks(table), query.to(accumulator_dtype(table.dtype))
-        self.group, self.own = self.ranks.group, [len(query)] * self.ranks.size
-        self.counts, self.width, needs_grad = self.ranks.announce(self.own, width, query.requires_grad)
+    def __init__(self, ranks: Ranks, query: Tensor) -> None:
+        query = query.to(accumulator_dtype(ranks.dtype))
+        self.ranks, self.mesh, self.own = ranks, ranks.mesh, [len(query)] * ranks.size
+        self.counts, _, needs_grad = ranks.announce(self.own, needs_grad=query.requires_grad)
         if needs_grad and not query.requires_grad:  # This rank owes the others their gradients.
             query = query.detach().requires_grad_()
         self.queries = self.gather(query)
 
-    def widen(self, width: int) -> int:
-        """Agrees on another `width`."""
-        _, self.width, _ = self.ranks.announce(self.own, width)
-        return self.width
+    def widest(self, width: int) -> int:
+        """The greatest of the ranks' widths, such as their numbers of targets per example."""
+        return self.ranks.announce(self.own, width)[1]
 
     def gather(self, tensor: Tensor) -> Tensor:
         """(N, X) from each rank to (sum of N, X). Differentiable."""
-        return _AllToAll.apply(tensor.repeat(len(self.own), 1), self.own, self.counts, self.group)
+        return _AllToAll.apply(tensor.repeat(len(self.own), 1), self.own, self.counts, self.mesh)
 
     def gather_padded(self, tensor: Tensor, fill: int) -> Tensor:
-        return self.gather(F.pad(tensor, (0, self.width - tensor.shape[1]), value=fill))
+        if not (width := self.widest(tensor.shape[1])):
+            return tensor.new_empty(len(self.queries), 0)
+        return self.gather(F.pad(tensor, (0, width - tensor.shape[1]), value=fill))
 
     def gather_ids(self, ids: Tensor) -> Tensor:
         """All ranks' `ids` as positions in this rank's shard, and -1 for those of other shards."""
@@ -143,5 +143,5 @@ class Pool:
 
     def answers(self, tensor: Tensor) -> Tensor:
         """(sum of N, X) from each rank to (N, W, X) for this rank's examples. Differentiable."""
-        received = _AllToAll.apply(tensor, self.counts, self.own, self.group)
+        received = _AllToAll.apply(tensor, self.counts, self.own, self.mesh)
         return received.view(len(self.own), self.own[0], tensor.shape[1]).transpose(0, 1)

@@ -8,21 +8,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
 
-from ..heads import HierarchicalSigmoid
-from ..heads.sampled import SampledHead
+from .._core.shards import held_rows
+from ..heads import Head
 from .broadcast import broadcast_, check_same_shapes, fixed_buffers
 from .embedding import ShardedEmbedding
-from .exchange import held_rows
 from .local_shard import from_shard
-from .sampled_head import ShardedSampledHead
-from .tree_head import ShardedHierarchicalSigmoid
+from .table import ShardedTable
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-_SHARDED_KINDS: dict[type, type] = {
-    nn.Embedding: ShardedEmbedding,
-    HierarchicalSigmoid: ShardedHierarchicalSigmoid,
-    SampledHead: ShardedSampledHead,
-}
+_SHARDED_KINDS: dict[type, type] = {nn.Embedding: ShardedEmbedding}  # A head gets another table instead.
 _TABLES = ("weight", "bias")
 
 
@@ -35,6 +29,20 @@ def shard_rows(module: ModuleT, mesh: DeviceMesh) -> ModuleT:
 
     From then on every rank must make the same calls to the module, forward and backward, each with its own
     batch. A table's gradient is the mean over ranks.
+
+    Args:
+        module: a head, an embedding, or a model that contains some. It is returned.
+        mesh: one-dimensional, with its ranks in the order of its process group.
+
+    Example:
+        >>> import torch.distributed as dist
+        >>> from torch.distributed.tensor import init_device_mesh
+        >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        >>> head = torch_ops.SampledSoftmax(16, 1000, sparse=True, device="meta")
+        >>> head = torch_ops.distributed.shard_rows(head, init_device_mesh("cpu", (1,)))
+        >>> head.weight.placements
+        (Shard(dim=0),)
+        >>> dist.destroy_process_group()
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"module must be an nn.Module, got {type(module).__name__}")
@@ -66,12 +74,18 @@ def sharded_parameters(model: nn.Module) -> set[Tensor]:
             if isinstance(table := _successor(parameter), DTensor) and table is not parameter:
                 _check_ties(model, _owners(model), {parameter})
                 _shard(module, table.device_mesh)
-    owners = [module for module in model.modules() if isinstance(module, tuple(_SHARDED_KINDS.values()))]
+    owners = [module for module in model.modules() if _is_sharded(module)]
     return {table for owner in owners for table in _tables(owner).values()}
 
 
 def _owners(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, tuple(_SHARDED_KINDS))]
+    return [module for module in model.modules() if isinstance(module, (Head, *_SHARDED_KINDS))]
+
+
+def _is_sharded(module: nn.Module) -> bool:
+    if isinstance(module, Head):
+        return module._table_type is ShardedTable
+    return isinstance(module, tuple(_SHARDED_KINDS.values()))
 
 
 def _tables(owner: nn.Module) -> dict[str, Tensor]:
@@ -90,7 +104,7 @@ def _check_ties(model: nn.Module, owners: list[nn.Module], tables: set[Tensor]) 
         if module not in owners and tables & set(module.parameters(recurse=False)):
             raise ValueError(
                 f"only heads and nn.Embedding can share a sharded table, but {name or 'the model'} is a "
-                f"{type(module).__name__}. SampledSoftmax.from_linear makes a head of an nn.Linear."
+                f"{type(module).__name__}. FullSoftmax.from_linear makes a head of an nn.Linear."
             )
 
 
@@ -112,15 +126,18 @@ def _shard(owner: Any, mesh: DeviceMesh) -> None:
             if table.requires_grad:
                 table.register_hook(torch.utils.hooks.unserializable_hook(_refuse_gradient))
         setattr(owner, name, _successor(table))
-    if not isinstance(owner, tuple(_SHARDED_KINDS.values())):
-        owner.__class__ = _sharded_class(owner.__class__)
+    if not _is_sharded(owner):
+        if isinstance(owner, Head):
+            owner._table_type = ShardedTable
+        else:
+            owner.__class__ = _sharded_class(type(owner))
         for child in owner.children():
             child.to(owner.weight.device)
         broadcast_(list(fixed_buffers(owner).values()), mesh.get_group())
     if "weight" in fresh:
-        owner.reset_weight()
+        owner._reset_weight()
     if "bias" in fresh:
-        owner.reset_bias()
+        owner._reset_bias()
 
 
 @functools.cache

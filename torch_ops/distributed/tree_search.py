@@ -4,19 +4,17 @@ A node's log-probability bounds that of every class below it. A narrow beam firs
 depth-first search then visits only the nodes that beat the k-th best so far.
 """
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.ids import require
-from ..ops.table_pass import best_of, block_size
+from ..ops.logits import block_size
+from ..ops.topk_logits import best_of
+from ..ops.tree_sample import LogitsAt
 from ..trees import Tree
 from ..trees.walks import damaged_tree
 
-# The logits at nodes (N, X), where -1 is no node. None when no rank has a node left to ask for.
-LogitsAt = Callable[[Tensor], Tensor | None]
 Frontier = tuple[Tensor, Tensor]  # log-probabilities and nodes, (N, X) each
 
 

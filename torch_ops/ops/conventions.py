@@ -129,33 +129,11 @@ def check_options(input: Tensor, sample_weight: Tensor | None, ignore_index: int
         check_shape("sample_weight", sample_weight, input.shape[:-1])
 
 
-def check_target(input: Tensor, target: Tensor, multi_target: bool = False) -> None:
-    check_tensor("target", target, IDS, input)
-    checked_target(input, target, multi_target)
-
-
-def reduction_code(reduction: str, ignore_index: int) -> str:
-    check_reduction(reduction, ignore_index)
-    return reduction
-
-
-def flat_sample_weight(input: Tensor, sample_weight: Tensor | None) -> Tensor | None:
-    if sample_weight is None:
-        return None
-    check_tensor("sample_weight", sample_weight, FLOATS, input)
-    check_shape("sample_weight", sample_weight, input.shape[:-1])
-    return sample_weight.flatten()
-
-
 def as_rows(tensor: Tensor) -> Tensor:
     """(*, X) as (N, X)."""
     if tensor.dim() == 2:
         return tensor
     return tensor[None] if tensor.dim() == 1 else tensor.flatten(0, -2)
-
-
-def shaped_like_examples(loss: Tensor, input: Tensor) -> Tensor:
-    return loss.reshape(input.shape[:-1]) if loss.dim() and input.dim() != 2 else loss
 
 
 def softplus(x: Tensor) -> Tensor:

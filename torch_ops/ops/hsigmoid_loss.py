@@ -55,7 +55,7 @@ def hsigmoid_loss(
     target = conventions.checked_target(input, target, multi_target=None)
     conventions.check_options(input, sample_weight, ignore_index, reduction)
     parent_edges = None if tree is None else checked_parent_edges(tree, weight)
-    return _hsigmoid_loss(
+    return checked_hsigmoid_loss(
         input, target, weight, bias, parent_edges, sample_weight, ignore_index, reduction, sparse
     )
 
@@ -138,7 +138,7 @@ class _HsigmoidLoss(torch.autograd.Function):
         needs = ctx.needs_input_grad
         if needs_aten_backward():
             dense_options = ignore_index, reduction, False
-            return backward_through(_hsigmoid_loss.aten, (*tensors, *dense_options), needs, [grad])
+            return backward_through(checked_hsigmoid_loss.aten, (*tensors, *dense_options), needs, [grad])
         needs_weight, bias_dim = conventions.table_needs(needs, bias)
         saved = grad_losses, rows, grad_logits, target, bias, parent_edges, ignore_index
         gradients = _backward(grad, input, weight, grad_input, needs_weight, bias_dim, sparse, *saved)
@@ -150,7 +150,7 @@ def _infer(*args: Any) -> Tensor:
     return _forward(*arguments, width=0, needs_grad_input=False)[0]
 
 
-_hsigmoid_loss: Operator = Operator(
+checked_hsigmoid_loss: Operator = Operator(
     f"hsigmoid_loss({_ARGUMENTS}, bool sparse) -> Tensor",
     _HsigmoidLoss,
     aten=_aten_hsigmoid_loss,

@@ -368,21 +368,6 @@ def checked_sampled_loss(
     )
 
 
-NCE, SOFTMAX, NEGATIVE_SAMPLING = "nce", "softmax", "negative_sampling"
-
-
-def sampled_loss(*args: Any, is_checked: bool = False) -> Tensor:
-    """The heads' former way in, until they call `checked_sampled_loss`."""
-    objective, input, target, weight, bias, candidates, multi_target, _, scale, ignored, reduction, sparse = (
-        args
-    )
-    if not is_checked:
-        _checked(input, target, weight, bias, candidates, multi_target, None, sparse)
-    conventions.check_options(input, scale, ignored, reduction)
-    options: Any = dict(sample_weight=scale, ignore_index=ignored, reduction=reduction, sparse=sparse)
-    return checked_sampled_loss(objective, input, target, weight, bias, candidates, **options)
-
-
 class _Call(NamedTuple):
     """The operator's arguments."""
 

@@ -78,3 +78,18 @@ def sums_from_root(edge_values: Tensor, parent_edges: Tensor) -> Tensor:
     if can_check:
         require(above == nodes, damaged_tree)
     return sums.index_select(0, leaf_edges >> 1) + edge_values.index_select(0, leaf_edges)
+
+
+def pruned_tree(target: Tensor, parent_edges: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The R nodes on the targets' paths, ascending, and the targets and parent edges in a tree of those alone.
+
+    R nodes have room for R + 1 classes, which is enough. Those that are no target are left without a path.
+    """
+    inner = parent_edges.shape[0] // 2
+    classes, positions = target.unique(return_inverse=True)
+    nodes = (path_edges(classes, parent_edges) >> 1).unique()
+    nodes, is_class = nodes[nodes >= 0], classes >= 0
+    edges = parent_edges[torch.cat([nodes, inner + classes[is_class]])]
+    edges = torch.where(edges < 0, -1, 2 * torch.searchsorted(nodes, edges >> 1) + (edges & 1))
+    edges = torch.nn.functional.pad(edges, (0, 2 * len(nodes) + 1 - len(edges)), value=-1)
+    return nodes, positions - (~is_class).sum(), edges
