@@ -159,9 +159,9 @@ def check_other_dtypes_and_back_end(mesh):
         input[2] = torch.nan
         with torch.autocast("cpu"):
             for training in (True, False):
-                assert_same_results(
-                    sharded, alone, lambda head, x, t=training: head.train(t)(x, target), input
-                )
+                # Under autocast a gradient's factors are rounded to bfloat16, in an order that the shards change.
+                step = lambda head, x, t=training: head.train(t)(x, target)  # noqa: E731
+                assert_same_results(sharded, alone, step, input, atol=2**-9, rtol=2**-6)
             with torch.inference_mode():
                 assert_close(sharded.topk(input, 2), alone.topk(input, 2), equal_nan=True)
         check_head(sharded.double(), alone.double(), (3,))
@@ -204,6 +204,29 @@ def check_embedding(mesh):
             torch.manual_seed(0)
             head.train(training)(input, target).backward()
     assert_close(sharded.weight.grad.full_tensor(), alone.weight.grad)
+
+
+def check_embedding_bags(mesh):
+    rank = dist.get_rank()
+    single = torch.tensor([[0, 17], [4, -1], [-1, 17]])[rank:]
+    ids, lengths = (
+        torch.tensor([4, 4, 1, 9, -1, 17])[: 6 - 3 * rank],
+        torch.tensor([[3, 0], [0, 3]])[: 2 - rank],
+    )
+    for mode, sparse in itertools.product(("sum", "mean"), (True, False)):
+        sharded, alone = pair(torch_ops.EmbeddingBags([5, 18], FEATURES, mode=mode, sparse=sparse), mesh)
+        assert_same_results(sharded, alone, lambda bags, x: bags(x), single)
+        assert_same_results(
+            sharded, alone, lambda bags, x: bags(ids, lengths, x), torch.linspace(1, 2, len(ids))
+        )
+    with (
+        pytest.raises(IndexError, match="column 0")
+        if rank == 1
+        else pytest.raises(RuntimeError, match="rank 1")
+    ):
+        sharded(torch.tensor([[4 + (rank == 1), 0]]))
+    fresh = whole(shard_rows(torch_ops.EmbeddingBags([500, 2500], 4, device="meta"), mesh).weight).detach()
+    assert len(fresh.unique(dim=0)) == 3000 and 0.019 < fresh.std() < 0.021
 
 
 def check_starting_values(mesh):
@@ -334,6 +357,7 @@ def check_bad_arguments(mesh):
         check_other_dtypes_and_back_end,
         check_tree_search,
         check_embedding,
+        check_embedding_bags,
         check_starting_values,
         check_resize,
         check_bad_arguments,

@@ -5,7 +5,7 @@ from types import ModuleType
 
 from . import optim, paddle
 from ._build.backends import backend, use_backend
-from .bucketize import BatchBucketize, BucketEmbedding, batch_bucketize
+from .bucketize import BatchBucketize, BucketEmbedding, EmbeddingBags, batch_bucketize, embedding_bags
 from .heads import (
     NCE,
     FullSoftmax,
@@ -40,6 +40,7 @@ __all__ = [
     "BatchBucketize",
     "BucketEmbedding",
     "Candidates",
+    "EmbeddingBags",
     "FullSoftmax",
     "GRUCell",
     "GRUUnit",
@@ -57,6 +58,7 @@ __all__ = [
     "backend",
     "batch_bucketize",
     "convert",
+    "embedding_bags",
     "gru_unit",
     "hsigmoid_loss",
     "linear_cross_entropy",

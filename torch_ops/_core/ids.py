@@ -45,13 +45,23 @@ def masked(values: Tensor, present: Tensor | None, fill: float = 0) -> Tensor:
     return values if present is None else torch.where(present, values, fill)
 
 
-def _aten_check_each(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
+def _validity(ids: Tensor, limit: int, absent: int | None) -> tuple[Tensor, Tensor]:
     valid = (ids >= 0) & (ids < limit)
-    if absent is not None:
-        is_absent = ids == absent
-        valid, ids = valid | is_absent, ids.masked_fill(is_absent, -1)
+    if absent is None:
+        return ids, valid
+    return ids.masked_fill(ids == absent, -1), valid | (ids == absent)
+
+
+def _aten_check_each(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
+    ids, valid = _validity(ids, limit, absent)
     require(valid, lambda: IndexError(f"{name} must be in [0, {limit}), got {ids[~valid][0].item()}"))
     return ids.clone(memory_format=torch.contiguous_format)
+
+
+def _portable_check_each(ids: Tensor, limit: int, absent: int | None, name: str) -> Tensor:
+    """ONNX has no asserts, but every runtime refuses to read past the end of a tensor."""
+    ids, valid = _validity(ids, limit, absent)
+    return ids + ids.new_zeros(1).index_select(0, (~valid).flatten().long()).view(ids.shape)
 
 
 def _map_check_each(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int | None]:
@@ -63,4 +73,5 @@ _check_each: Kernel = Kernel(
     fake=lambda ids, *_: ids.new_empty(ids.shape),
     aten=_aten_check_each,
     vmap=_map_check_each,
+    portable=_portable_check_each,
 )

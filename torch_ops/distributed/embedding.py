@@ -1,10 +1,13 @@
-"""`nn.Embedding` on a sharded table."""
+"""`nn.Embedding` and `EmbeddingBags` on a sharded table."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .._core.checks import check_tensor
+from ..bucketize import EmbeddingBags
+from ..ops.embedding_bags import check_bags, locate_ids, sum_bags
+from ..ops.rows import lookup_rows
 from .exchange import Ranks, call_together, checked_on_host
 from .local_shard import local_shard, shard_generator
 
@@ -40,3 +43,37 @@ class ShardedEmbedding(nn.Embedding):
             return F.embedding(ids, shard, padding, self.max_norm, self.norm_type, sparse=self.sparse)
 
         return F.embedding(positions, ranks.fetch(ids, look_up), scale_grad_by_freq=self.scale_grad_by_freq)
+
+
+class ShardedEmbeddingBags(EmbeddingBags):
+    def reset_parameters(self) -> None:
+        self._reset_weight()
+
+    @torch.no_grad()
+    def _reset_weight(self) -> None:
+        local_shard(self.weight, sparse=False).normal_(std=0.02, generator=shard_generator(self.weight))
+
+    def forward(self, ids: Tensor, lengths: Tensor | None = None, id_weights: Tensor | None = None) -> Tensor:
+        return call_together(ShardedEmbeddingBags._sum_bags, self, ids, lengths, id_weights)
+
+    def _sum_bags(self, ids: Tensor, lengths: Tensor | None, id_weights: Tensor | None) -> Tensor:
+        """Fetches each distinct row once, and sums the bags over those as one column."""
+        ranks, bags = Ranks(self.weight), ids if lengths is None else lengths
+        check_bags(ids, lengths, id_weights, self.weight, len(self.num_embeddings))
+        # On the host, where a bad id raises. An assert on a GPU would leave the other ranks waiting.
+        rows, _ = locate_ids(
+            ids.cpu(), self._offsets.cpu(), None if lengths is None else lengths.cpu(), ranks.rows
+        )
+        rows = rows.to(ids.device)
+        distinct = rows[rows >= 0].unique()
+        positions = torch.searchsorted(distinct, rows).masked_fill(rows < 0, -1)
+
+        def look_up(ids: Tensor) -> Tensor:
+            shard = local_shard(self.weight, sparse=self.sparse)
+            return lookup_rows(shard, ids, sparse=self.sparse).to(shard.dtype)
+
+        table, offsets = ranks.fetch(distinct, look_up), positions.new_tensor([0, len(distinct)])
+        sizes = (torch.ones_like(ids) if lengths is None else lengths).reshape(-1, 1)
+        factors = None if id_weights is None else id_weights.flatten()
+        sums = sum_bags(positions, table, offsets, sizes, factors, self.mode, sparse=False)
+        return sums.view(*bags.shape, self.embedding_dim)

@@ -9,19 +9,21 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, DTensor, Shard, distribute_tensor
 
 from .._core.shards import held_rows
+from ..bucketize import EmbeddingBags
 from ..heads import Head
 from .broadcast import broadcast_, check_same_shapes, fixed_buffers
-from .embedding import ShardedEmbedding
+from .embedding import ShardedEmbedding, ShardedEmbeddingBags
 from .local_shard import from_shard
 from .table import ShardedTable
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-_SHARDED_KINDS: dict[type, type] = {nn.Embedding: ShardedEmbedding}  # A head gets another table instead.
+# A head keeps its class, and gets another kind of table.
+_SHARDED_KINDS: dict[type, type] = {nn.Embedding: ShardedEmbedding, EmbeddingBags: ShardedEmbeddingBags}
 _TABLES = ("weight", "bias")
 
 
 def shard_rows(module: ModuleT, mesh: DeviceMesh) -> ModuleT:
-    """Splits the rows of a head's or an `nn.Embedding`'s table over the ranks of a 1-D mesh, in place.
+    """Splits the rows of the table of a head, `nn.Embedding` or `EmbeddingBags` over the ranks of a 1-D mesh, in place.
 
     Given a larger model, it shards every such module in it. `weight` and `bias` become DTensors with placement
     `Shard(0)`, so make the optimizer afterwards. They keep rank 0's values, or start afresh if they are on
@@ -54,7 +56,9 @@ def shard_rows(module: ModuleT, mesh: DeviceMesh) -> ModuleT:
         raise ValueError(f"mesh must list its ranks in the order of its process group, got {ranks}")
     owners = _owners(module)
     if not owners:
-        raise TypeError(f"module must be or contain a head or an nn.Embedding, got {type(module).__name__}")
+        raise TypeError(
+            f"module must be or contain a head, nn.Embedding or EmbeddingBags, got {type(module).__name__}"
+        )
     tables = [table for owner in owners for table in _tables(owner).values()]
     for table in map(_successor, tables):
         if isinstance(table, DTensor) and (table.device_mesh, table.placements) != (mesh, (Shard(0),)):
@@ -103,7 +107,7 @@ def _check_ties(model: nn.Module, owners: list[nn.Module], tables: set[Tensor]) 
     for name, module in model.named_modules():
         if module not in owners and tables & set(module.parameters(recurse=False)):
             raise ValueError(
-                f"only heads and nn.Embedding can share a sharded table, but {name or 'the model'} is a "
+                f"only heads and embeddings can share a sharded table, but {name or 'the model'} is a "
                 f"{type(module).__name__}. FullSoftmax.from_linear makes a head of an nn.Linear."
             )
 

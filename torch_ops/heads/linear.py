@@ -168,7 +168,7 @@ class LinearHead(Head, Similarity):
 
     def _shifts_logits(self) -> bool:
         """Whether `_exact_bias` gives another distribution than `bias` does."""
-        if self._outside() is not None:
+        if (outside := self._outside()) is not None and outside.any():
             return True
         if not self._has_prior:
             return False
