@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.testing import assert_close
 
-from torch_ops.rnn import GRU, GRUCell, GRUUnit, convert, to_torch
+from torch_ops import GRU, GRUCell, GRUUnit, convert, to_torch
 
 
 class Model(nn.Module):

@@ -32,7 +32,7 @@ def convert(model: Model) -> Model:
 
     Example:
         >>> model = torch.nn.ModuleDict({"encoder": torch.nn.GRU(8, 16)})
-        >>> isinstance(torch_ops.rnn.convert(model).encoder, torch_ops.GRU)
+        >>> isinstance(torch_ops.convert(model).encoder, torch_ops.GRU)
         True
     """
     for _, layer in _layers(model):
@@ -56,7 +56,7 @@ def to_torch(model: Model) -> Model:
         ValueError: if PyTorch has no layer for one of the GRUs. Nothing has changed then.
 
     Example:
-        >>> type(torch_ops.rnn.to_torch(torch_ops.GRU(8, 16))) is torch.nn.GRU
+        >>> type(torch_ops.to_torch(torch_ops.GRU(8, 16))) is torch.nn.GRU
         True
     """
     layers = {name: layer for name, layer in _layers(model) if isinstance(layer, (GRU, GRUCell, GRUUnit))}
