@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ops.ops.summed_rows import release_recycled_memory
+
 Call = Callable[[], Any]
 
 
@@ -78,6 +80,7 @@ def peak_bytes(call: Call) -> float:
     def high_water_mark() -> int:
         return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
+    release_recycled_memory(torch.empty(0))
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = high_water_mark()

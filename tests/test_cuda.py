@@ -92,7 +92,7 @@ def test_emulation_catches_a_missing_barrier_and_a_wrong_index(tmp_path):
     root = tmp_path / "csrc"
     shutil.copytree(recipes.CSRC, root)
     for path in [*root.glob("ops/*.cpp"), *root.glob("cuda/*.cu")]:
-        if path.stem not in ("runtime", "rows", "table_gradient", "table_gradient_sort"):
+        if path.stem not in ("runtime", "rows", "rows_memory", "table_gradient", "table_gradient_sort"):
             path.unlink()
     for name, right, wrong in [
         ("table_gradient_sort.cu", "earlier] = key;\n    __syncwarp();", "earlier] = key;"),

@@ -115,6 +115,7 @@ def test_sparse_tensors_are_made_and_read_without_a_copy():
         indices.data_ptr(),
         values.data_ptr(),
     ]
+    assert private.sparse_values(tensor).data_ptr() == values.data_ptr()
     assert private.sparse_rows(indices[:, 1:], values[1:], (4,), is_coalesced=True).is_coalesced()
 
 
@@ -134,6 +135,14 @@ def test_knows_which_nodes_a_backward_pass_reaches():
     nodes = used.grad_fn, unused.grad_fn
     loss.backward()
     assert answers == [True, False]
+
+
+def test_grad_mode_is_set():
+    with torch.no_grad():
+        private.set_grad_enabled(True)
+        assert torch.is_grad_enabled()
+        private.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
 
 
 def test_every_observer_of_a_step_is_noticed(monkeypatch):

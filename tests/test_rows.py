@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import torch_ops
 from tests.contract import FLOATS, assert_accurate, assert_survives_bad_arguments, scattered
 from torch_ops.ops.rows import ragged_table_gradient, row_logits, table_gradient, weighted_row_sums
 
@@ -32,7 +33,7 @@ def test_table_gradient_equals_a_loop(device, shape, sparse):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize(
-    ("terms", "features", "rows"), [(0, 3, 4), (50, 5, 7), (2500, 8, 70000), (2100, 1, 3)]
+    ("terms", "features", "rows"), [(0, 3, 4), (3, 2, 2), (50, 5, 7), (2500, 8, 70000), (2100, 1, 3)]
 )
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_ragged_gradient_equals_index_add(device, terms, features, rows, dtype):
@@ -43,6 +44,9 @@ def test_ragged_gradient_equals_index_add(device, terms, features, rows, dtype):
     addends = sources.double()[source_rows] * (weights * (ids >= 0))[:, None]
     expected = torch.zeros(rows, features).double().index_add_(0, ids.clamp(min=0), addends)
     arguments = [scattered(tensor.to(device)) for tensor in (sources, ids, source_rows, weights)]
+    unweighted = ragged_table_gradient(*arguments[:3], None, rows=rows, dtype=dtype, sparse=False)
+    addends = sources.double()[source_rows] * (ids >= 0)[:, None]
+    assert_accurate(unweighted, torch.zeros_like(expected).index_add_(0, ids.clamp(min=0), addends))
     for sparse in (False, True):
         actual = ragged_table_gradient(*arguments, rows=rows, dtype=dtype, sparse=sparse)
         assert_accurate(actual, expected)
@@ -76,3 +80,16 @@ def test_logits_and_row_sums_equal_indexing(device, shape, dtype):
     assert_accurate(weighted_row_sums(weight, ids, weights), (rows * weights[..., None]).sum(1))
     logits = (rows * input[:, None]).sum(2) + bias[ids] * (ids >= 0)
     assert_accurate(row_logits(input, ids, weight, bias, may_be_absent=True, sparse=False), logits)
+
+
+def test_recycled_memory_goes_only_to_one_gradient_at_a_time():
+    def gradient(value):
+        sources, ids = torch.full((3000, 64), value), torch.arange(3000)[:, None]
+        return table_gradient(sources, ids, None, 3000, torch.float32, bias_dim=0, sparse=True)[0]
+
+    with torch_ops.use_backend("native"):
+        values, freed = gradient(1.0)._values(), gradient(2.0)._values().data_ptr()
+        second, third = gradient(3.0), gradient(4.0)
+    assert second._values().data_ptr() == freed
+    second += third
+    assert [each.unique().tolist() for each in (values, second._values(), third._values())] == [[1], [7], [4]]

@@ -64,9 +64,15 @@ struct GradientTerms {
     const A* source;
     A weight, bias;
   };
-  // Whole term k goes by the name (examples + k, 0).
+  // A term without a weight needs only its source, and going by that spares a lookup in the order of rows.
+  HOST_DEVICE bool goes_by_source() const { return source_rows && !weights && !scales && !whole_count; }
+  HOST_DEVICE int64_t name_of(int64_t n) const { return goes_by_source() ? source_rows[n] : n; }
+  HOST_DEVICE int64_t names() const { return goes_by_source() ? source_count : rows.examples + whole_count; }
+
+  // The term that goes by (n, j). Whole term k goes by (examples + k, 0).
   template <class A>
   HOST_DEVICE Term<A> term(int64_t n, int64_t j) const {
+    if (goes_by_source()) return {static_cast<const A*>(sources) + n * features, 1, 1};
     if (const int64_t k = n - rows.examples; k >= 0) {
       const A scale = whole_scale ? *static_cast<const A*>(whole_scale) : A(1);
       return {static_cast<const A*>(whole_weight) + k * features, scale,
@@ -112,7 +118,7 @@ struct SortedTerms {
       : table_rows(table_rows),
         is_sparse(is_sparse),
         column_bits(bits_for(terms.rows.width)),
-        term_bits(column_bits + bits_for(terms.rows.examples + terms.whole_count)) {
+        term_bits(column_bits + bits_for(terms.names())) {
     if (term_bits + bits_for(table_rows) >= 64)
       raise_value_error("the batch is too large for a table of so many rows");
   }

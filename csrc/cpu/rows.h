@@ -46,44 +46,46 @@ void dot_rows(const Acc<T>* x, const T* const* rows, int64_t count, int64_t feat
   if (count & 1) dot_block<1>(x, rows + count - 1, features, out + count - 1);
 }
 
-// Columns from `offset` of combine_rows, in Vectors registers, of which the last has `lanes` in use.
-template <int Vectors, class T, class Out>
-SIMD_INLINE void combine_block(const T* const* rows, const Acc<T>* weights, int64_t count, int64_t offset,
-                               int lanes, Out* out) {
-  constexpr int kLanes = simd::kLanes<Acc<T>>;
-  simd::Vec<Acc<T>> sums[Vectors] = {};
-  for (int64_t j = 0; j < count; ++j) {
-#pragma GCC unroll 8
-    for (int v = 0; v < Vectors; ++v) {
-      sums[v] += weights[j] * simd::load(rows[j] + offset + v * kLanes, v + 1 < Vectors ? kLanes : lanes);
-    }
+// Calls body<Vectors>(offset, lanes) on blocks of columns that fit in registers. A block's last vector has
+// `lanes` in use.
+template <class A, class Body>
+SIMD_INLINE void for_each_column_block(int64_t features, Body&& body) {
+  constexpr int kLanes = simd::kLanes<A>;
+  int64_t d = 0;
+  for (; d + 8 * kLanes <= features; d += 8 * kLanes) body.template operator()<8>(d, kLanes);
+  if (d + 4 * kLanes < features) {
+    body.template operator()<4>(d, kLanes);
+    d += 4 * kLanes;
   }
-#pragma GCC unroll 8
-  for (int v = 0; v < Vectors; ++v)
-    simd::store(out + offset + v * kLanes, sums[v], v + 1 < Vectors ? kLanes : lanes);
+  const int lanes = (features - d - 1) % kLanes + 1;
+  switch (ceil_div(features - d, kLanes)) {
+    case 1:
+      return body.template operator()<1>(d, lanes);
+    case 2:
+      return body.template operator()<2>(d, lanes);
+    case 3:
+      return body.template operator()<3>(d, lanes);
+    case 4:
+      return body.template operator()<4>(d, lanes);
+  }
 }
 
 // out = sum_j weights[j] * rows[j]
 template <class T, class Out>
 void combine_rows(const T* const* rows, const Acc<T>* weights, int64_t count, int64_t features, Out* out) {
   constexpr int kLanes = simd::kLanes<Acc<T>>;
-  int64_t d = 0;
-  for (; d + 8 * kLanes <= features; d += 8 * kLanes) combine_block<8>(rows, weights, count, d, kLanes, out);
-  if (d + 4 * kLanes < features) {
-    combine_block<4>(rows, weights, count, d, kLanes, out);
-    d += 4 * kLanes;
-  }
-  const int lanes = (features - d - 1) % kLanes + 1;
-  switch (ceil_div(features - d, kLanes)) {
-    case 1:
-      return combine_block<1>(rows, weights, count, d, lanes, out);
-    case 2:
-      return combine_block<2>(rows, weights, count, d, lanes, out);
-    case 3:
-      return combine_block<3>(rows, weights, count, d, lanes, out);
-    case 4:
-      return combine_block<4>(rows, weights, count, d, lanes, out);
-  }
+  for_each_column_block<Acc<T>>(features, [&]<int Vectors>(int64_t offset, int lanes) SIMD_LAMBDA {
+    simd::Vec<Acc<T>> sums[Vectors] = {};
+    for (int64_t j = 0; j < count; ++j) {
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        sums[v] += weights[j] * simd::load(rows[j] + offset + v * kLanes, v + 1 < Vectors ? kLanes : lanes);
+      }
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v)
+      simd::store(out + offset + v * kLanes, sums[v], v + 1 < Vectors ? kLanes : lanes);
+  });
 }
 
 // One example's rows of a table, with a value for each. A thread reuses one from example to example.

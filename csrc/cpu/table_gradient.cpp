@@ -1,7 +1,9 @@
 // A table's gradient: sort the terms by row, then sum each row's in order. No atomics, so it repeats exactly.
 #include "cpu/rows.h"
 
+#include <bit>
 #include <memory>
+#include <numeric>
 #include <span>
 
 #include "common/random.h"
@@ -26,14 +28,25 @@ void radix_sort(uint64_t* keys, uint64_t* sorted, int64_t count, int low_bit, in
   const int passes = ceil_div(bits, std::clamp(bits_for(count) - 1, 4, 11));
   const int digit_bits = ceil_div(bits, std::max(passes, 1));
   const uint64_t mask = (1 << digit_bits) - 1;
-  std::vector<int64_t> positions(mask + 1);
+  // Each pass counts the digits of the next.
+  std::vector<int64_t> counts(2 * (mask + 1));
+  int64_t *positions = counts.data(), *next_counts = positions + mask + 1;
+  for (int64_t i = 0; i < count; ++i) ++positions[keys[i] >> low_bit & mask];
   uint64_t *from = keys, *to = sorted;
-  for (int shift = low_bit; shift < low_bit + bits; shift += digit_bits, std::swap(from, to)) {
-    std::fill(positions.begin(), positions.end(), 0);
-    for (int64_t i = 0; i < count; ++i) ++positions[from[i] >> shift & mask];
-    int64_t total = 0;
-    for (int64_t& position : positions) total += std::exchange(position, total);
-    for (int64_t i = 0; i < count; ++i) to[positions[from[i] >> shift & mask]++] = from[i];
+  for (int pass = 0; pass < passes; ++pass) {
+    const int shift = low_bit + pass * digit_bits;
+    std::exclusive_scan(positions, positions + mask + 1, positions, int64_t(0));
+    std::fill_n(next_counts, mask + 1, 0);
+    const bool is_last = pass + 1 == passes;
+    for (int64_t i = 0; i < count; ++i) {
+      const uint64_t key = from[i];
+      uint64_t* const target = to + positions[key >> shift & mask]++;
+      *target = key;
+      __builtin_prefetch(target + 8, 1);  // The hardware follows only a few streams.
+      if (!is_last) ++next_counts[key >> shift >> digit_bits & mask];
+    }
+    std::swap(from, to);
+    std::swap(positions, next_counts);
   }
   if (from != sorted) std::copy_n(from, count, sorted);
 }
@@ -60,7 +73,7 @@ struct Part {
   int64_t begin, end, touched;
 };
 
-Part sort_part(const GradientTerms& terms, const SortedTerms sorted, int64_t low, int64_t high) {
+Part sort_part(const GradientTerms terms, const SortedTerms sorted, int64_t low, int64_t high) {
   const auto [ids, examples, width] = terms.rows;
   // Only the pages that this part's keys fill are ever touched.
   const std::unique_ptr<uint64_t[]> keys(new uint64_t[terms.count() + 1]);
@@ -72,10 +85,10 @@ Part sort_part(const GradientTerms& terms, const SortedTerms sorted, int64_t low
     before += uint64_t(id) < uint64_t(low);
   };
   if (width == 1) {
-    for (int64_t n = 0; n < examples; ++n) add(ids[n], n, 0);
+    for (int64_t n = 0; n < examples; ++n) add(ids[n], terms.name_of(n), 0);
   } else {
     for (int64_t n = 0; n < examples; ++n) {
-      for (int64_t j = 0; j < width; ++j) add(ids[n * width + j], n, j);
+      for (int64_t j = 0; j < width; ++j) add(ids[n * width + j], terms.name_of(n), j);
     }
   }
   for (int64_t k = 0; k < terms.whole_count; ++k) add(terms.whole_ids[k], examples + k, 0);
@@ -94,6 +107,107 @@ void find_starts(const uint64_t* keys, const SortedTerms sorted, Part part, int6
     found += sorted.row_of(keys[i] ^ keys[i - 1]) != 0;
   }
 }
+
+// Sums a run of sorted terms that begins and ends with a row.
+//
+// Most rows have one term or two, so a loop over each row's would be mispredicted at its end. This one goes
+// over the terms, clears the sums by a mask where a row begins, and stores them after every term.
+template <class T>
+class TermSummer {
+ public:
+  using A = Acc<T>;
+
+  TermSummer(const GradientTerms& terms, const SortedTerms& sorted, const GradientRows& result,
+             int64_t first_slot)
+      : terms_(terms),
+        sorted_(sorted),
+        result_(result),
+        slot_(first_slot - 1),
+        carried_(terms.features + kLanes) {}
+
+  void sum(const uint64_t* keys, int64_t count) {
+    for (int64_t first = 0; first < count; first += kBatch) {
+      const int size = std::min<int64_t>(kBatch, count - first);
+      fetch(keys + first, size);
+      for_each_column_block<A>(terms_.features, [&]<int Vectors>(int64_t offset, int lanes) SIMD_LAMBDA {
+        sum_columns<Vectors>(size, offset, lanes);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kLanes = simd::kLanes<A>, kBatch = 64, kRowsAhead = 8;
+  using Mask = simd::Bits<A>;
+
+  // In a loop of its own, where the terms' cache misses overlap. It sums the bias too.
+  void fetch(const uint64_t* keys, int size) {
+    const GradientTerms terms = terms_;
+    const SortedTerms sorted = sorted_;
+    const GradientRows result = result_;
+    int64_t row = row_, slot = slot_;
+    A bias = bias_;
+    for (int i = 0; i < size; ++i) {
+      const auto term = sorted.term_of<A>(terms, keys[i]);
+      const bool goes_on = sorted.row_of(keys[i]) == row;
+      row = sorted.row_of(keys[i]);
+      slot += !goes_on;
+      const int64_t at = sorted.is_sparse ? slot : row;
+      if (sorted.is_sparse) result.name_slot(slot, row);
+      keeps_[i] = -Mask(goes_on);
+      sources_[i] = term.source;
+      weights_[i] = term.weight;
+      targets_[i] = static_cast<T*>(result.weight) + at * terms.features;
+      __builtin_prefetch(term.source);
+      if (!result.bias) continue;
+      bias = std::bit_cast<A>(std::bit_cast<Mask>(bias) & keeps_[i]) + term.bias;
+      static_cast<T*>(result.bias)[at] = T(bias);
+    }
+    keeps_[size] = 0;
+    row_ = row;
+    slot_ = slot;
+    bias_ = bias;
+  }
+
+  template <int Vectors>
+  SIMD_INLINE void sum_columns(int size, int64_t offset, int lanes) {
+    const bool is_store_cheap = !simd::kIsHalf<T> && (simd::kBytes == 64 || lanes == kLanes);
+    const int64_t ahead = sorted_.is_sparse ? kRowsAhead * terms_.features : 0;
+    simd::Vec<A> sums[Vectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) sums[v] = simd::load(&carried_[offset + v * kLanes]);
+    for (int i = 0; i < size; ++i) {
+      const A *const source = sources_[i] + offset, weight = weights_[i];
+      T* const target = targets_[i] + offset;
+      const Mask keep = keeps_[i];
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        sums[v] = simd::Vec<A>(simd::Vec<Mask>(sums[v]) & keep) +
+                  weight * simd::load(source + v * kLanes, v + 1 < Vectors ? kLanes : lanes);
+      }
+      if (!is_store_cheap && keeps_[i + 1]) continue;
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v) {
+        __builtin_prefetch(target + ahead + v * kLanes, 1);
+        simd::store(target + v * kLanes, sums[v], v + 1 < Vectors ? kLanes : lanes);
+      }
+    }
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) simd::store(&carried_[offset + v * kLanes], sums[v]);
+  }
+
+  const GradientTerms& terms_;
+  const SortedTerms& sorted_;
+  const GradientRows& result_;
+  // Of the last term so far.
+  int64_t row_ = -1, slot_;
+  A bias_ = 0;
+  std::vector<A> carried_;
+  // Of each term in the batch.
+  const A* sources_[kBatch];
+  A weights_[kBatch];
+  T* targets_[kBatch];
+  Mask keeps_[kBatch + 1];  // all ones if the term has the row of the one before
+};
 
 }  // namespace
 
@@ -142,7 +256,7 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
   // Threads get equal work, not equal numbers of rows: a tree's root has a term for every example.
   // Writing a row costs about as much as adding four, and zeroing one as much as adding two.
   const auto work_before = [&](int64_t slot) {
-    const int64_t zeroed = result.ids || slot == 0 ? 0 : row_of(slot - 1);
+    const int64_t zeroed = sorted.is_sparse || slot == 0 ? 0 : row_of(slot - 1);
     return starts[slot] + 4 * slot + 2 * zeroed;
   };
   const auto slot_at = [&](int64_t work) {
@@ -153,7 +267,6 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
   const int64_t work = work_before(touched) + 1;
 
   dispatch(result.dtype, [&]<class T>() {
-    using A = Acc<T>;
     T *const weight = static_cast<T*>(result.weight), *const bias = static_cast<T*>(result.bias);
     const auto zero_rows = [&](int64_t from, int64_t to) {
       if (to <= from) return;
@@ -162,42 +275,13 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
       if (bias) std::memset(static_cast<void*>(bias + from), 0, (to - from) * sizeof(T));
     };
     parallel_for(work, 4 * grain_for(features + 16), [&](int64_t begin, int64_t end) {
-      std::vector<const A*> sources;
-      std::vector<A> weights, biases;
-      for (int64_t slot = slot_at(begin), last = slot_at(end); slot < last;) {
-        // The terms of many rows are fetched in one loop, where their cache misses overlap.
-        const int64_t batch_end = std::min(slot + 64, last), first = starts[slot],
-                      count = starts[batch_end] - first;
-        if (count > int64_t(sources.size())) {
-          sources.resize(2 * count);
-          weights.resize(2 * count);
-          biases.resize(2 * count);
-        }
-        const GradientTerms local = terms;
-        const SortedTerms order = sorted;
-        for (int64_t i = 0; i < count; ++i) {
-          const auto term = order.term_of<A>(local, space.keys[first + i]);
-          sources[i] = term.source;
-          weights[i] = term.weight;
-          biases[i] = term.bias;
-        }
-        for (; slot < batch_end; ++slot) {
-          const int64_t from = starts[slot] - first, size = starts[slot + 1] - starts[slot],
-                        row = row_of(slot);
-          if (result.ids) {
-            result.name_slot(slot, row);
-          } else {
-            zero_rows(slot ? row_of(slot - 1) + 1 : 0, row);
-          }
-          const int64_t at = result.ids ? slot : row;
-          if (result.ids && slot + 4 < touched)
-            simd::prefetch_for_writing(weight + (slot + 4) * features, features);
-          if (bias) bias[at] = T(sum_of(&biases[from], size));
-          combine_rows(&sources[from], &weights[from], size, features, weight + at * features);
-        }
-      }
+      const int64_t first = slot_at(begin), last = slot_at(end);
+      for (int64_t slot = first; slot < last && !sorted.is_sparse; ++slot)
+        zero_rows(slot ? row_of(slot - 1) + 1 : 0, row_of(slot));
+      TermSummer<T>(terms, sorted, result, first)
+          .sum(space.keys + starts[first], starts[last] - starts[first]);
     });
-    if (result.ids) return;
+    if (sorted.is_sparse) return;
     const int64_t first = touched ? row_of(touched - 1) + 1 : 0;
     parallel_for(result.table_rows - first, grain_for(features / 4),
                  [&](int64_t begin, int64_t end) { zero_rows(first + begin, first + end); });

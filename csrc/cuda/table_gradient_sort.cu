@@ -30,7 +30,7 @@ struct SortPass {
     if (id < 0) return kNoKey;
     if (whole >= 0) return sorted.key(id, terms.rows.examples + whole, 0);
     const unsigned width = terms.rows.width;
-    return sorted.key(id, position / width, position % width);
+    return sorted.key(id, terms.name_of(position / width), position % width);
   }
 
   // All lanes call body(key) together, over their warp's equal share of the keys, in order.

@@ -49,7 +49,7 @@ std::tuple<Tensor, Tensor, Tensor> hsigmoid_loss_backward_op(
   const TreeTensors tree(step.in, target, parent_edges, table, ignore_index);
   const auto recorded_gradients = [&](at::ScalarType type) {
     const auto [grad_weight, grad_bias] =
-        table_gradient(step.terms(needs_weight), {step.rows}, {table.rows, type, bias_dim, sparse});
+        table_gradient(step.terms(needs_weight), step.rows, {table.rows, type, bias_dim, sparse});
     return std::tuple(step.grad_input, grad_weight, grad_bias);
   };
 

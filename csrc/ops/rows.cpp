@@ -2,52 +2,16 @@
 
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
 
-#include <mutex>
-#include <unordered_map>
+#include "ops/rows_memory.h"
 
 namespace torch_ops {
 namespace {
-
-// The memory of the sparse gradients that were made here and are still alive. Autograd drops a gradient's
-// `is_coalesced` when it stores it, and without this record every step would sort the indices again.
-class OwnStorages {
- public:
-  void add(const Tensor& tensor) {
-    if (!tensor.numel()) return;  // PyTorch adds to an empty gradient by growing its storage.
-    const std::lock_guard lock(mutex_);
-    if (storages_.size() >= limit_) {
-      std::erase_if(storages_, [](const auto& entry) { return entry.second.expired(); });
-      limit_ = 2 * storages_.size() + 16;
-    }
-    storages_.emplace(tensor.storage().unsafeGetStorageImpl(), tensor.storage().getWeakStorageImpl());
-  }
-
-  bool contains(const Tensor& tensor) {
-    const std::lock_guard lock(mutex_);
-    return tensor.has_storage() && tensor.is_contiguous() &&
-           storages_.contains(tensor.storage().unsafeGetStorageImpl());
-  }
-
- private:
-  std::mutex mutex_;
-  // A weak reference frees the data, but keeps the address from going to another storage.
-  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> storages_;
-  size_t limit_ = 0;
-};
-
-OwnStorages& own_storages = *new OwnStorages;  // Never destroyed, since PyTorch may have gone by then.
-
-Tensor allocate_own(at::IntArrayRef shape, at::ScalarType type, const Tensor& on_device_of) {
-  Tensor tensor = allocate(shape, type, on_device_of);
-  own_storages.add(tensor);
-  return tensor;
-}
 
 // Sorts, and returns the workspace that `sorted` points to.
 Tensor sort_in_workspace(const GradientTerms& terms, SortedTerms& sorted, at::ScalarType type,
                          const Tensor& here) {
   const Dtype sum_dtype = type == at::kDouble ? Dtype::float64 : Dtype::float32;
-  Tensor workspace = allocate({sorting_workspace(terms, sum_dtype)}, at::kLong, here);
+  Tensor workspace = allocate_recycled({sorting_workspace(terms, sum_dtype)}, at::kLong, here);
   sorted.workspace = write_pointer<int64_t>(workspace);
   sort_terms(terms, sorted);
   return workspace;
@@ -78,11 +42,10 @@ Tensor checked_input(const Tensor& input, const Tensor& weight) {
   return (input.scalar_type() == type ? input : input.to(type)).contiguous();
 }
 
-std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::TensorList ids,
+std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, const Tensor& here,
                                           GradientLayout layout) {
   TORCH_CHECK_VALUE(layout.table_rows >= 0 && layout.bias_dim >= 0 && layout.bias_dim <= 2,
                     "invalid table shape");
-  const Tensor& here = ids[0];
   SortedTerms sorted(terms, layout.table_rows, layout.sparse);
   const Tensor workspace = sort_in_workspace(terms, sorted, layout.type, here);
   const int64_t slots = layout.sparse ? workspace[0].item<int64_t>() : layout.table_rows;
@@ -158,7 +121,7 @@ std::tuple<Tensor, Tensor> table_gradient_op(const Tensor& sources, const Tensor
                             .weights = read_pointer(factors),
                             .sources = read_pointer(x),
                             .features = x.size(1)};
-  return table_gradient(terms, {rows}, {table_rows, type, bias_dim, sparse});
+  return table_gradient(terms, x, {table_rows, type, bias_dim, sparse});
 }
 
 Tensor ragged_table_gradient_op(const Tensor& sources, const Tensor& ids, const Tensor& source_rows,
@@ -175,7 +138,7 @@ Tensor ragged_table_gradient_op(const Tensor& sources, const Tensor& ids, const 
                             .features = x.size(1),
                             .source_rows = read_pointer<int64_t>(owners),
                             .source_count = x.size(0)};
-  return std::get<0>(table_gradient(terms, {rows}, {table_rows, type, /*bias_dim=*/0, sparse}));
+  return std::get<0>(table_gradient(terms, x, {table_rows, type, /*bias_dim=*/0, sparse}));
 }
 
 std::vector<Tensor> summed_rows_op(const Tensor& values, const Tensor& indices, int64_t table_rows,
@@ -186,7 +149,7 @@ std::vector<Tensor> summed_rows_op(const Tensor& values, const Tensor& indices, 
   check_tensor("values", values, values.scalar_type(), values.sizes(), values);
   const int64_t count = values.size(0);
   const Tensor ids = checked_contiguous("indices", indices, at::kLong, {1, count}, values);
-  const bool is_promised = is_coalesced || own_storages.contains(ids);
+  const bool is_promised = is_coalesced || is_own(ids);
   if (count == 0 || ascend_strictly(read_pointer<int64_t>(ids), count, table_rows, is_promised)) return {};
 
   const auto type = accumulator_type(values);
@@ -210,8 +173,6 @@ std::vector<Tensor> summed_rows_op(const Tensor& values, const Tensor& indices, 
   return {summed_ids, sums};
 }
 
-bool is_engines_own_op(const Tensor& values) { return own_storages.contains(values); }
-
 }  // namespace
 
 TORCH_OPS_KERNELS(m) {
@@ -220,7 +181,6 @@ TORCH_OPS_KERNELS(m) {
   m.impl("_table_gradient", &table_gradient_op);
   m.impl("_ragged_table_gradient", &ragged_table_gradient_op);
   m.impl("_summed_rows", &summed_rows_op);
-  m.impl("_is_engines_own", &is_engines_own_op);
 }
 
 }  // namespace torch_ops

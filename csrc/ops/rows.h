@@ -24,9 +24,9 @@ struct GradientLayout {
   bool sparse;
 };
 
-// The gradients of weight and bias, on the device of `ids`. On CUDA, sparse ones wait for the device once, to
+// The gradients of weight and bias. On CUDA, sparse ones wait for the device once, to
 // learn their size.
-std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, at::TensorList ids,
+std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, const Tensor& on_device_of,
                                           GradientLayout layout);
 
 }  // namespace torch_ops

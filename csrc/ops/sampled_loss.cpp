@@ -190,7 +190,7 @@ std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
     terms.whole_bias = read_pointer(whole_bias);
   }
   const auto [grad_weight, grad_bias] =
-      table_gradient(terms, {step.rows, ids.flatten()}, {table.rows, weight.scalar_type(), bias_dim, sparse});
+      table_gradient(terms, step.rows, {table.rows, weight.scalar_type(), bias_dim, sparse});
   return {step.grad_input, grad_weight, grad_bias};
 }
 

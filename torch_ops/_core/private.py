@@ -80,6 +80,9 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
     return tensor._indices(), tensor._values()
 
 
+sparse_values: Callable[[Tensor], Tensor] = operator.methodcaller("_values")
+
+
 # How often a tensor was written in place. PyTorch has a public way to raise the count, but none to read it.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 
@@ -87,6 +90,11 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 def will_run_in_this_backward(node: Any) -> bool:
     """Whether the backward pass that is running reaches a node of the graph."""
     return torch._C._will_engine_execute_node(node)
+
+
+def set_grad_enabled(enabled: bool) -> None:
+    """The public context managers add a tenth to an optimizer's small step."""
+    torch._C._set_grad_enabled(enabled)
 
 
 def is_step_observed(optimizer: Optimizer) -> bool:

@@ -43,6 +43,12 @@ summed_rows = Kernel(
 # Whether the row engine allocated these values. Any others may also be another tensor's memory.
 is_engines_own = Kernel("_is_engines_own(Tensor values) -> bool", fake=lambda _: False, aten=lambda _: False)
 
+# The CPU kernels keep up to 256 MB of freed sparse gradients for the next steps. This gives them back, so that a
+# measurement of memory sees all that a call needs.
+release_recycled_memory = Kernel(
+    "_release_recycled_memory(Tensor on_device_of) -> ()", fake=lambda _: None, aten=lambda _: None
+)
+
 
 def _as_whole_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """The indices and values of a gradient that is sparse in its columns too, as `gather` gives."""

@@ -139,11 +139,15 @@ class RowOptimizer(Optimizer):
 
     def _update(self) -> None:
         claims_of_backward.clear()
-        with torch.set_grad_enabled(False):
+        was_enabled = torch.is_grad_enabled()
+        private.set_grad_enabled(False)
+        try:
             self._follow_resizes()
             new_states, calls = self._plan()
             for function, arguments in calls:
                 function(*arguments)
+        finally:
+            private.set_grad_enabled(was_enabled)
         for param, state in new_states.items():
             self.state[param] = state
             self._watch(param)

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._core.private import sparse_parts
+from .._core.private import sparse_values
 
-_LAYOUTS = (torch.strided, torch.sparse_coo)
 # Since the last step of any optimizer: the address of each gradient, and the id of its parameter.
 claims_of_backward: dict[int, int] = {}
 
 
 def unshare_gradient(param: Tensor, claims: dict[int, int] = claims_of_backward) -> None:
     """Copies the gradient if another parameter has claimed its memory, and else claims that."""
-    if is_compiling() or type(grad := param.grad) is not Tensor or grad.layout not in _LAYOUTS:
+    if type(grad := param.grad) is not Tensor or is_compiling():
         return
-    # Dense gradients may be parts of one storage on purpose, as in DDP's buckets.
-    address = sparse_parts(grad)[1].untyped_storage().data_ptr() if grad.is_sparse else grad.data_ptr()
+    if grad.is_sparse:
+        address = sparse_values(grad).untyped_storage().data_ptr()
+    else:  # Dense gradients may be parts of one storage on purpose, as in DDP's buckets.
+        address = grad.data_ptr() if grad.layout is torch.strided else 0
     if address and claims.setdefault(address, id(param)) != id(param):
         param.grad = grad.clone()

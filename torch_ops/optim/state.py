@@ -24,10 +24,11 @@ _FIELDS: dict[str, dict[str, tuple[str, int | None]]] = {
         step=("step", PER_PARAMETER),
     ),
 }
+_POSITIONS = {field: position for position, field in enumerate(State.__annotations__)}
 
 
 class _Entry(NamedTuple):
-    field: str
+    position: int  # in a `State`
     key: str
     dims: int | None
     dtype: torch.dtype
@@ -36,7 +37,9 @@ class _Entry(NamedTuple):
 def _entries(rule: str, dtype: torch.dtype) -> list[_Entry]:
     fields = _FIELDS[rule] | (dict(remainder=("remainder", PER_ELEMENT)) if dtype in HALVES else {})
     return [
-        _Entry(field, key, dims, torch.float32 if key.endswith("step") else accumulator_dtype(dtype))
+        _Entry(
+            _POSITIONS[field], key, dims, torch.float32 if key.endswith("step") else accumulator_dtype(dtype)
+        )
         for field, (key, dims) in fields.items()
     ]
 
@@ -49,8 +52,9 @@ def local_state(weight: Tensor, rule: str, state: dict[str, Any], is_dtensor: bo
     entries = _ENTRIES.get((rule, weight.dtype))
     if entries is None:
         raise TypeError(f"a parameter must have dtype {' or '.join(map(str, FLOATS))}, got {weight.dtype}")
-    tensors, shape = {}, weight.shape
-    for field, key, dims, dtype in entries:
+    tensors: list[Tensor | None] = [None] * len(_POSITIONS)
+    shape = weight.shape
+    for position, key, dims, dtype in entries:
         tensor: Any = shards.local(state.get(key)) if is_dtensor else state.get(key)
         if not (
             isinstance(tensor, Tensor)
@@ -60,8 +64,8 @@ def local_state(weight: Tensor, rule: str, state: dict[str, Any], is_dtensor: bo
             and (tensor.is_cpu if weight.is_cpu else tensor.device == weight.device)
         ):
             return None
-        tensors[field] = tensor
-    return State(**tensors)
+        tensors[position] = tensor
+    return State(*tensors)
 
 
 def _starting_value(key: str, group: dict[str, Any]) -> float:
