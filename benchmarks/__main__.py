@@ -40,9 +40,11 @@ def main() -> None:
     )
     print(f"PyTorch {torch.__version__}, {machine}, {options.threads} threads, {options.dtype}, ", end="")
     print(f"back end {torch_ops.backend(options.device)}")
-    print(
-        f"Matrix products {product_rate() / 1e9:.0f} GFLOP/s, copies {copy_rate() / 1e9:.1f} GB/s", flush=True
+    rates = (
+        f"{product_rate(getattr(torch, name)) / 1e9:.0f} GFLOP/s in {name}"
+        for name in ("float32", "bfloat16")
     )
+    print(f"Matrix products {' and '.join(rates)}, copies {copy_rate() / 1e9:.1f} GB/s", flush=True)
     for operator in options.operators or known:
         print(f"\n{operator}")
         torch.manual_seed(0)

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_ops.ops.product import product
 from torch_ops.ops.summed_rows import release_recycled_memory
 
+PRODUCT_LIMIT = 1.25
 Call = Callable[[], Any]
 
 
@@ -119,14 +121,20 @@ def eager_and_compiled(function: Callable[..., Any], make_call: Callable[[Any], 
     return calls
 
 
-_product_rates: list[float] = []
+_product_rates: dict[torch.dtype, float] = {}
 
 
-def product_rate() -> float:
-    """FLOP/s of a 2,048-square matrix product: the best yet, since a slow spell would flatter a call."""
-    square = torch.randn(2048, 2048, device=Settings.device)
-    _product_rates.append(2 * 2048**3 / min(_seconds(lambda: square @ square) for _ in range(3)))
-    return max(_product_rates)
+def product_rate(dtype: torch.dtype = torch.float32) -> float:
+    """FLOP/s of a 2,048-square product by `torch.mm` or ours: the best yet, since a slow spell would flatter a call."""
+    square = torch.randn(2048, 2048, device=Settings.device).to(dtype)
+
+    def seconds(multiply: Callable[..., Tensor], matrix: Tensor) -> float:
+        return min(_seconds(lambda: multiply(matrix, matrix)) for _ in range(3))
+
+    contenders: list[Callable[..., Tensor]] = [torch.mm, lambda a, b: product(a, b, dtype)]
+    faster = min(contenders, key=lambda multiply: seconds(multiply, square[:512, :512].contiguous()))
+    _product_rates[dtype] = max(_product_rates.get(dtype, 0), 2 * 2048**3 / seconds(faster, square))
+    return _product_rates[dtype]
 
 
 def copy_rate() -> float:
@@ -137,22 +145,33 @@ def copy_rate() -> float:
 
 
 def compare(
-    name: str, ours: Call, baselines: dict[str, Call], target: float | None = None, flops: float = 0
+    name: str,
+    ours: Call,
+    baselines: dict[str, Call],
+    target: float | None = None,
+    flops: float = 0,
+    dtype: torch.dtype | None = None,
 ) -> float:
     """Prints one row, and returns how many times faster `ours` is than the best baseline.
 
     With `flops`, the work of its matrix products, the target also counts as met when the call is no slower
-    than the baseline and within 1.4 times what those products take at the machine's full rate.
+    than the baseline and within PRODUCT_LIMIT times what those products take at the best rate in `dtype`.
     """
     if not wanted(name):
         return float("nan")
     times = medians({"ours": ours} | baselines)
     best = min(baselines, key=times.__getitem__)
     ratio = ratios[name] = times[best] / times["ours"]
-    over_limit = times["ours"] * product_rate() / flops if flops else float("inf")
+    over_limit = times["ours"] * product_rate(dtype or Settings.dtype) / flops if flops else float("inf")
     verdict = ""
     if target is not None:
-        met = "met" if ratio >= target else "at the limit" if ratio >= 1 and over_limit <= 1.4 else "MISSED"
+        met = (
+            "met"
+            if ratio >= target
+            else "at the limit"
+            if ratio >= 1 and over_limit <= PRODUCT_LIMIT
+            else "MISSED"
+        )
         verdict = f"target {target:g}x {met}"
     memory = f"{peak_bytes(ours) / 1e6:.1f} / {peak_bytes(baselines[best]) / 1e6:.1f} MB"
     print(
