@@ -42,7 +42,7 @@ def counts(classes):
 
 HEADS = {
     "tree": lambda d, v, **o: HierarchicalSigmoid(d, v, tree=random_tree(v), **o),
-    "nce": lambda d, v, **o: NCE(d, v, sampler=UnigramSampler(counts(v)), num_negatives=6, **o),
+    "nce": lambda d, v, **o: NCE(d, v, sampler=LogUniformSampler(v), num_negatives=6, **o),
     "cosine": lambda d, v, **o: SampledSoftmax(
         d,
         v,
@@ -52,7 +52,7 @@ HEADS = {
         normalize=True,
         **o,
     ),
-    "negative sampling": lambda d, v, **o: NegativeSampling(d, v, sampler=LogUniformSampler(v), **o),
+    "negative sampling": lambda d, v, **o: NegativeSampling(d, v, sampler=UnigramSampler(counts(v)), **o),
     "full": lambda d, v, **o: FullSoftmax(d, v, label_smoothing=0.1, z_loss=0.01, softcap=20.0, **o),
 }
 each_head = pytest.mark.parametrize("kind", HEADS)
