@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from . import optim, paddle
+from . import huggingface, optim, paddle
 from ._build.backends import backend, use_backend
 from .bucketize import BatchBucketize, BucketEmbedding, EmbeddingBags, batch_bucketize, embedding_bags
 from .heads import (
@@ -61,6 +61,7 @@ __all__ = [
     "embedding_bags",
     "gru_unit",
     "hsigmoid_loss",
+    "huggingface",
     "linear_cross_entropy",
     "linear_log_probs",
     "nce_loss",
