@@ -12,21 +12,24 @@ import torch
 from torch_ops._build import compilers
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors"]
+RULES = "tests/test_device_rules.py"
 BENCH = [sys.executable, "-m", "benchmarks", "--device", "cuda", "--seconds", "0.1", "--no-compile"]
 
 
 def steps():
     """Name, command and seconds allowed."""
     workers = ["--numprocesses", str(min(os.cpu_count(), 8))] if importlib.util.find_spec("xdist") else []
-    files = ["--ignore-glob=*test_example_*", "--ignore=tests/test_cuda.py"]
-    yield "build", [sys.executable, "-m", "torch_ops"], 120
-    yield "tests", [*PYTEST, *workers, *files, "-k", "cuda"], 200
+    files = ["--ignore-glob=*test_example_*", "--ignore-glob=*test_*cuda.py", f"--ignore={RULES}"]
+    yield "build", [sys.executable, "-m", "torch_ops"], 135
+    # Autocast, a side stream, graph capture, waits and NCCL. A failed capture spoils its process, so it has its own.
+    yield "rules", [*PYTEST, RULES, "-k", "cuda"], 50
+    yield "tests", [*PYTEST, *workers, *files, "-k", "cuda"], 170
     folders = os.pathsep.join([str(compilers.find_nvcc().path.parent), *os.get_exec_path()])
     sanitizer = shutil.which("compute-sanitizer", path=folders) or "compute-sanitizer"
     for tool in ("memcheck", "racecheck"):
         command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=torch_ops"]
-        yield tool, [*command, *PYTEST, *files, "-m", "kernels", "-k", "cuda-native"], 80
-    yield "benchmarks", BENCH, 110
+        yield tool, [*command, *PYTEST, *files, "-m", "kernels", "-k", "cuda-native"], 70
+    yield "benchmarks", BENCH, 100
 
 
 def main():
