@@ -91,26 +91,95 @@ class ExampleSearch {
   A bar_;
 };
 
+// Depth-first search for several examples, one in each vector lane. When a model is flat, little can be
+// skipped, and this reads each row once for all the lanes.
+template <class T>
+void search_in_lanes(const Table& table, TreeDescent tree, const Acc<T>* input, const TopRequest& request,
+                     const int64_t* examples, int count) {
+  using A = Acc<T>;
+  using V = simd::Vec<A>;
+  std::vector<V> columns(table.features);
+  std::vector<A> row(table.features);
+  BestClasses<A> best[simd::kLanes<A>];
+  V floors = simd::broadcast<A>(INFINITY);
+  for (int i = 0; i < count; ++i) {
+    for (int64_t d = 0; d < table.features; ++d) columns[d][i] = input[examples[i] * table.features + d];
+    best[i].start(request, examples[i]);
+    floors[i] = best[i].floor();
+  }
+  // NaN counts as promising, so that it reaches a class and spoils its example.
+  const auto lead = [&](V scores) SIMD_LAMBDA {
+    return simd::max(simd::keep_first(scores == scores ? scores - floors : V{} + 1, count));
+  };
+
+  struct Node {
+    V scores;
+    int64_t vertex;
+  };
+  std::vector<Node> stack{{V{}, tree.root()}};
+  RowList<T> list(table, 1);
+  list.values()[0] = 1;
+  for (int64_t opened = 0; !stack.empty();) {
+    const Node node = stack.back();
+    stack.pop_back();
+    if (lead(node.scores) <= 0) continue;
+    if (const int64_t id = tree.class_of(node.vertex); id >= 0) {
+      for (int i = 0; i < count; ++i) {
+        best[i].offer(node.scores[i], id);
+        floors[i] = best[i].floor();
+      }
+      continue;
+    }
+    check_value(++opened < tree.classes, kDamagedTree);
+    const int64_t below[2] = {tree.vertex_at(2 * node.vertex), tree.vertex_at(2 * node.vertex + 1)};
+    list.prefetch(below[0]);
+    list.prefetch(below[1]);
+    list.clear();
+    list.push(node.vertex);
+    list.combine(row.data());
+    V sums[4] = {simd::broadcast(table.bias_of<T>(node.vertex))};
+    int64_t d = 0;
+    for (; d + 4 <= table.features; d += 4) {
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) sums[j] += row[d + j] * columns[d + j];
+    }
+    for (; d < table.features; ++d) sums[0] += row[d] * columns[d];
+    V children[2];
+    child_log_probs((sums[0] + sums[1]) + (sums[2] + sums[3]), node.scores, children);
+    for (const int bit : {1, 0}) stack.push_back({children[bit], below[bit]});
+  }
+  for (int i = 0; i < count; ++i) best[i].finish();
+}
+
 }  // namespace
 
+// It never gives up, since a search in lanes is as fast as scoring all classes.
 void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest request, bool* gave_up) {
-  // Scoring all classes costs an example about what a 16th of the nodes cost here, if others share the
-  // product.
-  const int64_t budget = request.examples < 16 ? tree.classes : tree.classes / 16 + 64;
+  std::fill_n(gave_up, request.examples, false);
   dispatch(table.dtype, [&]<class T>() {
     using A = Acc<T>;
+    const A* const x = static_cast<const A*>(input);
     parallel_for(request.examples, row_grain(table, 256), [&](int64_t begin, int64_t end) {
       ExampleSearch<T> search(table, tree);
       BestClasses<A> best;
-      for (int64_t n = begin, failures = 0; n < end; ++n) {
+      // A search in lanes costs about what 1/8 of the nodes cost one by one, if the lanes are full.
+      const int64_t budget = end - begin < simd::kLanes<A> / 2 ? tree.classes : tree.classes / 16 + 64;
+      std::vector<int64_t> hard;
+      for (int64_t n = begin; n < end; ++n) {
         check_interrupt();
         best.start(request, n);
-        // Once nearly all examples have been too hard, the rest are likely to be.
-        const bool is_hopeless = failures >= 4 && failures * 8 >= (n - begin) * 7;
-        gave_up[n] =
-            is_hopeless || !search.run(static_cast<const A*>(input) + n * table.features, best, budget);
-        failures += gave_up[n];
-        if (!gave_up[n]) best.finish();
+        // Once nearly all examples have been hard, the rest are likely to be.
+        const bool is_hopeless = hard.size() >= 4 && int64_t(hard.size()) * 8 >= (n - begin) * 7;
+        if (!is_hopeless && search.run(x + n * table.features, best, budget)) {
+          best.finish();
+        } else {
+          hard.push_back(n);
+        }
+      }
+      for (size_t i = 0; i < hard.size(); i += simd::kLanes<A>) {
+        check_interrupt();
+        search_in_lanes<T>(table, tree, x, request, &hard[i],
+                           std::min<size_t>(simd::kLanes<A>, hard.size() - i));
       }
     });
   });

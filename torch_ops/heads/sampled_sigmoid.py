@@ -2,6 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._core.ids import may_look
 from ..ops.conventions import softplus
 from ..ops.logits import INSIDE, Logits
 from ..ops.sampled_loss import check_calibration
@@ -96,7 +97,11 @@ class SampledSigmoid(SampledHead):
         return torch.where(self._is_counted(input, target), losses.view(input.shape[:-1]), 0)
 
     def _normalized(self, logits: Tensor) -> Tensor:
-        return F.logsigmoid(logits)
+        if not may_look(logits) or logits.requires_grad:
+            return F.logsigmoid(logits)
+        for block in logits.view(-1).split(2**17):  # In place and in cache, which spares two fresh matrices.
+            block.copy_(F.logsigmoid(block))
+        return logits
 
     def _top_log_probs(self, table: LocalTable, logits: Logits, k: int) -> tuple[Tensor, Tensor]:
         values, classes, _ = table.top_classes(logits, k, normalizer=False)
