@@ -9,6 +9,7 @@ from torch import Tensor
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 HALVES = (torch.bfloat16, torch.float16)
+_STRIDED = torch.strided
 
 
 def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -21,7 +22,7 @@ def check_tensor(name: str, value: Any, dtypes: Collection[torch.dtype], like: T
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} must have dtype {' or '.join(map(str, dtypes))}, got {value.dtype}")
-    if value.layout != torch.strided:
+    if value.layout is not _STRIDED:
         raise TypeError(f"{name} must be a dense tensor, got layout {value.layout}")
     if like is not None and not (value.is_cpu and like.is_cpu) and value.device != like.device:
         raise ValueError(f"{name} must be on device {like.device}, got {value.device}")
