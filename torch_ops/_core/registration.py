@@ -45,6 +45,8 @@ def _argument_names(schema: str) -> list[str]:
 def _in_order(names: list[str], args: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """All arguments by position. The keywords must be the schema's last arguments, in any order."""
     rest = names[len(args) :]
+    if rest == list(keywords):
+        return (*args, *keywords.values())
     if len(rest) != len(keywords):
         raise TypeError(f"expected the keywords {rest}, got {list(keywords)}")
     return (*args, *[keywords[name] for name in rest])

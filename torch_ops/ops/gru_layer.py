@@ -20,6 +20,7 @@ from .gru_variants import (
     VARIANT_SCHEMA,
     Step,
     Variant,
+    aten_operands,
     cast,
     fake_gradients,
     hidden_size,
@@ -61,22 +62,27 @@ _ARGUMENTS = (
     "Tensor input, Tensor? hidden, Tensor? weight_ih, Tensor weight_hh, Tensor? bias_ih, Tensor? bias_hh, "
     f"Tensor? lengths, Tensor? batch_sizes, Tensor? reset, {VARIANT_SCHEMA}, ScalarType operands, bool reverse"
 )
-_NUM_REALS = _Call._fields.index("lengths")
+_LENGTHS = _Call._fields.index("lengths")
+_BATCH_SIZES = _Call._fields.index("batch_sizes")
+_NUM_REALS = _Call._fields.index("bias_hh") + 1
 _NUM_TENSORS = _Call._fields.index("form")
 
 
 class _Sweep:
-    """The ATen version's pass over a batch (T, N, *), in the accumulator's dtype."""
+    """The ATen version's pass over a batch (T, N, *). Its state has the accumulator's dtype."""
 
     def __init__(self, call: _Call, *, as_scan: bool) -> None:
-        wide = accumulator_dtype(call.weight_hh.dtype)
-        self.weights = [cast(weight, wide) for weight in call.weights]
+        self.wide = accumulator_dtype(call.weight_hh.dtype)
+        self.size = hidden_size(call.weight_hh, call.form)
+        operands = aten_operands(call.input, call.weight_hh, self.size, call.operands)
+        self.weights = [cast(weight, operands) for weight in call.weights]
         self.variant = call.variant
         self.reverse = call.reverse
         self.as_scan = as_scan
         # Whether torch.gru can do the work. It cannot be mapped, nor differentiated twice on a GPU.
         self.is_pytorchs = (
             self.variant == STANDARD
+            and operands == self.wide
             and call.weight_ih is not None
             and (call.bias_ih is None) == (call.bias_hh is None)
             and call.weight_hh.is_cpu
@@ -85,7 +91,7 @@ class _Sweep:
 
     def one_step(self, input: Tensor, h: Tensor) -> Tensor:
         if self.is_pytorchs:
-            return torch.gru_cell(input, h, *self.weights)
+            return torch.gru_cell(cast(input, self.wide), h, *self.weights)
         return self._step()(self._projected(input), h)[0]
 
     def padded(
@@ -101,7 +107,9 @@ class _Sweep:
             plain: dict[str, Any] = dict(
                 num_layers=1, dropout=0.0, train=False, bidirectional=False, batch_first=False
             )
-            output, last = torch.gru(self._turned(input), h[None], given, has_biases=len(given) == 4, **plain)
+            output, last = torch.gru(
+                self._turned(cast(input, self.wide)), h[None], given, has_biases=len(given) == 4, **plain
+            )
             return self._turned(output), last[0]
 
         times = torch.arange(input.shape[0], device=input.device)[:, None, None]
@@ -144,10 +152,10 @@ class _Sweep:
     def _projected(self, input: Tensor) -> Tensor:
         weight_ih, _, bias_ih, _ = self.weights
         if weight_ih is not None:
-            input = F.linear(input, weight_ih, bias_ih)
+            input = F.linear(cast(input, weight_ih.dtype), weight_ih, bias_ih)
         elif bias_ih is not None:
-            input = input + bias_ih
-        return self._step().with_bias(input)
+            input = cast(input, self.wide) + bias_ih
+        return self._step().with_bias(cast(input, self.wide))
 
     @staticmethod
     def _advance(step: Step, h: Tensor, now: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -181,12 +189,11 @@ class _Sweep:
 def _aten(*args: Any, as_scan: bool = False) -> tuple[Tensor, Tensor]:
     call = _Call(*args)
     sweep = _Sweep(call, as_scan=as_scan)
-    wide = accumulator_dtype(call.weight_hh.dtype)
-    input = cast(call.input, wide)
+    input = call.input
     if call.hidden is None:
-        h = input.new_zeros(input.shape[-2], hidden_size(call.weight_hh, call.form))
+        h = input.new_zeros(input.shape[-2], sweep.size, dtype=sweep.wide)
     else:
-        h = cast(call.hidden if call.hidden.dim() == 2 else call.hidden[0], wide)
+        h = cast(call.hidden if call.hidden.dim() == 2 else call.hidden[0], sweep.wide)
 
     lengths = call.lengths
     if call.batch_sizes is not None:
@@ -205,7 +212,7 @@ def _aten(*args: Any, as_scan: bool = False) -> tuple[Tensor, Tensor]:
         output, last = sweep.padded(input, h, lengths, call.reset)
     else:
         output, last = on_real_steps(sweep.packed, input, h, lengths)
-    return cast(output, call.input.dtype), last.unsqueeze(0).to(call.input.dtype, copy=True)
+    return cast(output, input.dtype), last.unsqueeze(0).to(input.dtype, copy=True)
 
 
 def refuse_packed() -> None:
@@ -274,14 +281,14 @@ _FULL = _Kernels("")
 _RAGGED = _Kernels(".ragged", torch.Tag.cudagraph_unsafe)
 
 
-def _kernels_for(call: _Call) -> _Kernels:
-    return _FULL if call.lengths is None and call.batch_sizes is None else _RAGGED
+def _kernels_for(args: tuple[Any, ...]) -> _Kernels:
+    return _FULL if args[_LENGTHS] is None and args[_BATCH_SIZES] is None else _RAGGED
 
 
 class _GRULayer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        output, last_state, gates, carried, previous = _kernels_for(_Call(*args)).forward(*args)
+        output, last_state, gates, carried, previous = _kernels_for(args).forward(*args)
         ctx.save_for_backward(gates, carried, previous, *args[:_NUM_TENSORS])
         ctx.options = args[_NUM_TENSORS:]
         ctx.set_materialize_grads(False)
@@ -302,7 +309,7 @@ gru_layer = Operator(
     f"gru_layer({_ARGUMENTS}) -> (Tensor, Tensor)",
     _GRULayer,
     _aten,
-    lambda *args: _kernels_for(_Call(*args)).infer(*args),
+    lambda *args: _kernels_for(args).infer(*args),
     traceable=False,
     tags=(torch.Tag.cudagraph_unsafe,),
     portable=_portable,

@@ -12,6 +12,7 @@ from .gru_variants import (
     Activation,
     Step,
     Variant,
+    aten_operands,
     cast,
     check_values,
     checked_variant,
@@ -97,9 +98,10 @@ def _rounded(
 def _aten(
     input: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None, *options: Any
 ) -> tuple[Tensor, ...]:
-    *variant, _operands = options
+    *variant, operands = options
+    operands = aten_operands(input, weight, weight.shape[0], operands)
     wide = accumulator_dtype(weight.dtype)
-    step = Step(cast(weight, wide), cast(bias, wide), Variant(*variant))
+    step = Step(cast(weight, operands), cast(bias, wide), Variant(*variant))
     output, carried, gates, candidate = step(step.with_bias(cast(input, wide)), cast(hidden, wide))
     return _rounded(input.dtype, output, carried.detach(), torch.cat([gates, candidate], 1).detach())
 

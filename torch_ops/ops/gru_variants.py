@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core.checks import FLOATS, check_input_dtype, check_tensor
+from .._core.checks import FLOATS, HALVES, accumulator_dtype, check_input_dtype, check_tensor
 from .._core.registration import Operator, is_traced
 
 Activation = str | int
@@ -53,6 +53,8 @@ def checked_activation(name: str, value: Activation) -> str:
 
 
 def checked_variant(form: str, activation: Activation, gate_activation: Activation) -> Variant:
+    if form == "reset_after" and activation == "tanh" and gate_activation == "sigmoid":
+        return STANDARD
     return Variant(
         form,
         checked_activation("activation", activation),
@@ -77,8 +79,26 @@ def paddle_blocks(weight: Tensor) -> tuple[Tensor, Tensor]:
     return gates.view(size, 2 * size), candidate.view(size, size)
 
 
+def aten_operands(input: Tensor, weight: Tensor, size: int, operands: torch.dtype) -> torch.dtype:
+    """What the ATen versions multiply in: halves for a wide layer where those are faster, as the kernels do."""
+    if operands not in HALVES or size < 128 or is_traced(input):
+        return accumulator_dtype(weight.dtype)
+    if not input.is_cpu or (input.shape[:-1].numel() <= 4 and weight.dtype == operands):
+        return operands
+    capabilities = torch.cpu.get_capabilities()
+    has_bfloat16 = capabilities.get("avx512_bf16") or capabilities.get("bf16")
+    return operands if operands == torch.bfloat16 and has_bfloat16 else torch.float32
+
+
+def _plus_product(x: Tensor, h: Tensor, weight: Tensor) -> Tensor:
+    return torch.addmm(x, h, weight) if h.dtype == weight.dtype else x + h.to(weight.dtype) @ weight
+
+
 class Step:
-    """One step of the recurrence, on an input (N, 3H) that is projected and has been through `with_bias`."""
+    """One step of the recurrence, on an input (N, 3H) that is projected and has been through `with_bias`.
+
+    The input and the state have the accumulator's dtype. The weight and the bias may be halves.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, variant: Variant) -> None:
         self.weight = weight
@@ -100,16 +120,17 @@ class Step:
         """The new state; what the candidate took from the old one; both gates; and the candidate."""
         x_gates, x_candidate = projected.split(2 * self.size, 1)
         if self.form == "reset_after":
-            h_gates, carried = F.linear(h, self.weight, self.bias).split(2 * self.size, 1)
+            products = F.linear(cast(h, self.weight.dtype), self.weight, self.bias)
+            h_gates, carried = cast(products, h.dtype).split(2 * self.size, 1)
             gates = self.gate_activation(x_gates + h_gates)
             r, z = gates.chunk(2, 1)
             c = self.activation(torch.addcmul(x_candidate, r, carried))
         else:
-            gates = self.gate_activation(torch.addmm(x_gates, h, self.gate_weight))
+            gates = self.gate_activation(_plus_product(x_gates, h, self.gate_weight))
             first, second = gates.chunk(2, 1)
             r, z = (second, first) if self.form in PADDLE_FORMS else (first, second)
             carried = r * h
-            c = self.activation(torch.addmm(x_candidate, carried, self.candidate_weight))
+            c = self.activation(_plus_product(x_candidate, carried, self.candidate_weight))
         return torch.lerp(h, c, z) if self.form == "paddle" else torch.lerp(c, h, z), carried, gates, c
 
 
