@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from corpus import WORD_OR_MARK, encode, read_documents
 from torch import Tensor, nn
-from torch_heads import AdaptiveSoftmax, FullSoftmax
+from torch_heads import AdaptiveSoftmax, LinearSoftmax
 from tqdm import tqdm
 
 import torch_ops
 
 WIDTH, BLOCK, BATCH = 128, 32, 32  # features; tokens to a sequence; sequences to a step
 SAMPLED = {"nce": torch_ops.NCE, "sampled": torch_ops.SampledSoftmax, "negative": torch_ops.NegativeSampling}
-HEADS = ["tree", "huffman", *SAMPLED, "adaptive", "full"]
+HEADS = ["tree", "huffman", *SAMPLED, "exact", "adaptive", "full"]
 
 
 def make_head(name: str, counts: Tensor, negatives: int) -> nn.Module:
@@ -30,7 +30,10 @@ def make_head(name: str, counts: Tensor, negatives: int) -> nn.Module:
         return torch_ops.HierarchicalSigmoid(
             WIDTH, len(counts), tree=torch_ops.Tree.huffman(counts), sparse=True
         )
-    return FullSoftmax(WIDTH, counts) if name == "full" else AdaptiveSoftmax(WIDTH, len(counts))
+    if name == "adaptive":
+        return AdaptiveSoftmax(WIDTH, len(counts))
+    linear = LinearSoftmax(WIDTH, counts)
+    return torch_ops.FullSoftmax.from_linear(linear) if name == "exact" else linear
 
 
 class LanguageModel(nn.Module):
@@ -145,7 +148,7 @@ def parse_options() -> argparse.Namespace:
         nargs="+",
         choices=HEADS,
         default=["tree"],
-        help="'tree' is a Huffman tree at first, and then clustered",
+        help="'tree' is a Huffman tree at first, and then clustered; 'exact' is FullSoftmax, and 'full' PyTorch's",
     )
     parser.add_argument("--epochs", type=int, default=2, help="passes over the text")
     parser.add_argument("--lr", type=float, default=0.005, help="AdamW's rate")
@@ -194,7 +197,7 @@ def main() -> None:
     runs: dict[str, Run] = {}
     samples = {}
     for name in dict.fromkeys([*options.head, "full"]):
-        # Unless it was asked for, the full softmax gets the time that the slowest head took.
+        # Unless it was asked for, PyTorch's full softmax gets the time that the slowest head took.
         limit = math.inf if name in options.head else max(run.seconds for run in runs.values())
         torch.manual_seed(options.seed)
         model = LanguageModel(len(vocabulary), make_head(name, counts, options.negatives)).to(options.device)

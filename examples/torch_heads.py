@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-class FullSoftmax(nn.Linear):
+class LinearSoftmax(nn.Linear):
     """Its bias starts at the log frequencies, so that it has the same head start as the sampled heads."""
 
     def __init__(self, in_features: int, counts: Tensor) -> None:

@@ -81,10 +81,11 @@ class SkipGram(nn.Module):
         nn.init.zeros_(self.head.weight)
 
     def forward(self, centres: Tensor, contexts: Tensor) -> Tensor:
-        if isinstance(self.head, torch_ops.HierarchicalSigmoid):  # It takes one target at a time.
-            rows, columns = (contexts != NO_WORD).nonzero().unbind(1)
-            centres, contexts = centres[rows], contexts[rows, columns]
-        return self.head(self.vectors(centres), contexts)
+        if isinstance(self.head, torch_ops.NegativeSampling):
+            return self.head(self.vectors(centres), contexts)
+        # A centre's whole context predicts it, and so walks one path while its rows are in cache.
+        rows, columns = (contexts != NO_WORD).nonzero().unbind(1)
+        return self.head(self.vectors(contexts[rows, columns]), centres[rows])
 
 
 def train(text: Text, options: argparse.Namespace) -> Tensor:

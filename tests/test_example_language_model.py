@@ -3,7 +3,7 @@ from tests.example_runs import run_example
 
 def test_every_head_learns_a_text_in_several_scripts(tmp_path):
     (tmp_path / "text.txt").write_text("Каждый день, every day: नमस्ते 猫が好き。\n" * 1500, encoding="utf-8")
-    heads = ["tree", "huffman", "nce", "sampled", "negative", "adaptive"]
+    heads = ["tree", "huffman", "nce", "sampled", "negative", "exact", "adaptive"]
     options = [
         "--text",
         tmp_path / "text.txt",
@@ -15,6 +15,6 @@ def test_every_head_learns_a_text_in_several_scripts(tmp_path):
         "6",
     ]
     output = run_example("language_model", *options, "--head", *heads)
-    table = {row.split()[0]: float(row.split()[1]) for row in output.splitlines()[-7:]}
+    table = {row.split()[0]: float(row.split()[1]) for row in output.splitlines()[-8:]}
     assert list(table) == [*heads, "full"] and all(table[head] < 1.2 for head in heads)
     assert "every day : नमस्ते 猫 が" in output and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
