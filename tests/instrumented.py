@@ -34,7 +34,7 @@ def install():
         recipes.cpu_recipe = lambda: chosen
 
 
-def run_pytest(kind, arguments, root=recipes.CSRC, lane_order="shuffled", **options):
+def run_python(kind, arguments, root=recipes.CSRC, lane_order="shuffled", **options):
     build.build(recipe(kind, root))
     # The sanitizer's runtime must be loaded first, and needs the C++ runtime to pass exceptions on.
     preload = [
@@ -49,9 +49,14 @@ def run_pytest(kind, arguments, root=recipes.CSRC, lane_order="shuffled", **opti
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0:"
         "malloc_context_size=0:max_malloc_fill_size=1048576:malloc_fill_byte=255",
     }
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, text=True, **options)
+
+
+def run_pytest(kind, arguments, **options):
     # Capturing only Python's output lets a sanitizer's report through when it ends the process.
-    command = [sys.executable, "-m", "pytest", "-q", "--capture=sys", "-p", "no:cacheprovider", *arguments]
-    return subprocess.run(command, cwd=ROOT, env=environment, text=True, **options)
+    return run_python(
+        kind, ["-m", "pytest", "-q", "--capture=sys", "-p", "no:cacheprovider", *arguments], **options
+    )
 
 
 if __name__ == "__main__":
