@@ -117,6 +117,37 @@ def bench_independence() -> None:
         print(f"  {times['large'] * 1e3:.3f} ms and {times['small'] * 1e3:.3f} ms")
 
 
+def bench_clipping(source: str, label: str, shape: tuple[int, int, int]) -> None:
+    """What clipping adds to a whole step, when it has to scale."""
+    if not wanted(name := f"step with clipping over without, {source} {label}"):
+        return
+    examples, features, classes = shape
+    factory: dict[str, Any] = dict(sparse=True, device=Settings.device, dtype=Settings.dtype)
+    ids = plain.draw(plain.zipf(classes).cumsum(0), examples, NEGATIVES)
+    input = torch.randn(examples, features, device=Settings.device, dtype=Settings.dtype, requires_grad=True)
+    model: Any = torch.nn.Embedding(classes, features, **factory)
+    arguments: tuple[Tensor, ...] = (ids,)
+    if source == "NCE":
+        sampler = torch_ops.LogUniformSampler(classes).to(Settings.device)
+        model = torch_ops.NCE(
+            features, classes, sampler=sampler, num_negatives=NEGATIVES, shared=False, **factory
+        )
+        arguments = (input, ids[:, 0])
+    params, upstream = list(model.parameters()), torch.randn_like(model(*arguments))
+    optimizer = optim.AdamW(params)
+
+    def step(clips: bool) -> None:
+        input.grad = None
+        optimizer.zero_grad()
+        model(*arguments).backward(upstream)
+        if clips:
+            optim.clip_grad_norm_(params, 1e-4)
+        optimizer.step()
+
+    times = medians({"with": partial(step, clips=True), "without": partial(step, clips=False)})
+    report_at_most(name, times["with"] / times["without"], 1.2)
+
+
 def main() -> None:
     with torch.sparse.check_sparse_tensor_invariants(False):  # PyTorch's optimizers warn otherwise.
         for kind in TARGETS:
@@ -126,4 +157,7 @@ def main() -> None:
             for layout in ("sorted", "repeated", "dense"):
                 for label, shape in plain.all_shapes().items():
                     bench_update(optimizer, layout, label, shape)
+    for source in ("NCE", "nn.Embedding"):
+        for label, shape in plain.all_shapes().items():
+            bench_clipping(source, label, shape)
     bench_independence()

@@ -72,7 +72,7 @@ def sparse_rows(
     options = dict(
         dtype=values.dtype, layout=torch.sparse_coo, device=values.device, is_coalesced=is_coalesced
     )
-    return torch.ops.aten._sparse_coo_tensor_unsafe(indices, values, shape, **options)
+    return torch.ops.aten._sparse_coo_tensor_unsafe.default(indices, values, shape, **options)
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:

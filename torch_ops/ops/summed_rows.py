@@ -7,19 +7,22 @@ from torch import Tensor
 
 from .._core import shards
 from .._core.checks import accumulator_dtype
-from .._core.ids import checked_ids
+from .._core.ids import checked_ids, may_look
 from .._core.private import sparse_parts
 from .._core.registration import Kernel
 from .rows import aten_row_sums
 
-_INDICES = "a sparse gradient's indices"
+
+def checked_indices(indices: Tensor, rows: int) -> Tensor:
+    return checked_ids(indices, rows, None, "a sparse gradient's indices")
 
 
 def _aten_summed_rows(values: Tensor, indices: Tensor, rows: int, is_coalesced: bool) -> list[Tensor]:
     if is_coalesced and not values.is_cpu:
         return []
-    ids = checked_ids(indices, rows, None, _INDICES)[0]
-    if (ids[1:] > ids[:-1]).all():
+    ids = checked_indices(indices, rows)[0]
+    order = ids.numpy() if may_look(ids) else ids  # NumPy takes a quarter of the time over a few hundred.
+    if (order[1:] > order[:-1]).all():
         return []
     sources = values.reshape(len(ids), math.prod(values.shape[1:])).to(accumulator_dtype(values.dtype))
     touched, sums = aten_row_sums(sources, ids, rows)
@@ -73,5 +76,5 @@ def gradient_rows(param: Tensor, grad: Tensor) -> tuple[Tensor | None, Tensor]:
         if not shards.has_whole_rows(param):
             raise ValueError("a parameter with a sparse gradient must be sharded by rows, as Shard(0)")
         held = shards.local_rows(param)
-        indices = checked_ids(indices - held.start, len(held), None, _INDICES)
+        indices = checked_indices(indices - held.start, len(held))
     return indices, values

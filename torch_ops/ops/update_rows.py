@@ -103,10 +103,6 @@ def _aten_update_rows(
 ) -> None:
     state, options = State(mean, squares, row_step, step, remainder), Options(*hyperparameters)
     gradient = values.to(accumulator_dtype(param.dtype))
-    is_plain = rule == "sgd" and not options.weight_decay and options.lr_tensor is None and remainder is None
-    if is_plain and ids is not None:
-        param.index_add_(0, ids[0], gradient, alpha=-options.lr)
-        return
     gathered = []
 
     def rows_of(table: Tensor) -> Tensor:

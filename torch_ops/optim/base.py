@@ -14,9 +14,9 @@ from torch.compiler import is_compiling
 from torch.optim import Optimizer
 
 from .._core import private, resizing, shards
-from ..ops.summed_rows import gradient_rows
+from ..ops.summed_rows import checked_indices, gradient_rows
 from ..ops.update_rows import Options, State, update_rows_
-from .fused import fused_step, suits_fused_code
+from .fused import add_sparse, fused_step, suits_fused_code, suits_sparse_addition
 from .sharing import claims_of_backward, unshare_gradient
 from .state import fitted_state, local_state, resize_state
 
@@ -172,8 +172,12 @@ class RowOptimizer(Optimizer):
                 if state is None or saved is None:
                     new_states[param] = fitted_state(param, rule, group, saved or {})
                     state = local_state(weight, rule, new_states[param], is_dtensor)
-                ids, values = gradient_rows(param, grad)
                 options = _with_lr_tensor(group_options, lr, weight) if lr_is_tensor else group_options
+                if not is_dtensor and suits_sparse_addition(rule, options, weight, grad):
+                    checked_indices(private.sparse_parts(grad)[0], len(weight))
+                    calls.append((add_sparse, (options, weight, grad)))
+                    continue
+                ids, values = gradient_rows(param, grad)
                 if (
                     ids is None
                     and suits_fused_code(rule, weight, values)

@@ -77,9 +77,12 @@ def _clip(params: list[Any], max_norm: float, norm_type: float, error_if_nonfini
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"the gradients' total norm of order {norm_type} is non-finite: {total.item()}")
 
-    scale: Any = max_norm / ((total.item() if may_look(total) else total) + 1e-6)
-    if isinstance(scale, Tensor) or not scale >= 1:
-        _multiply([*dense, *(each.values_to_scale() for each in sparse)], scale)
+    if not may_look(total):
+        scale = (max_norm / (total + 1e-6)).clamp_(max=1)
+        for group in _grouped([*dense, *(each.values_to_scale() for each in sparse)]):
+            private.multiply_each_(group, scale.to(group[0].device))
+    elif not (factor := max_norm / (total.item() + 1e-6)) >= 1:
+        private.multiply_each_([*dense, *(each.values_to_scale() for each in sparse)], factor)
     for each in sparse:
         each.store()
     return total
@@ -124,28 +127,23 @@ def _grouped(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     return groups.values()
 
 
-def _multiply(tensors: list[Tensor], scale: float | Tensor) -> None:
-    scale = scale.clamp_(max=1) if isinstance(scale, Tensor) else scale
-    for group in _grouped(tensors):
-        private.multiply_each_(group, scale.to(group[0].device) if isinstance(scale, Tensor) else scale)
-
-
 def _norm(tensors: list[Tensor], norm_type: float) -> Tensor:
     filled = [tensor for tensor in tensors if tensor.numel()]
     if not filled:
         return torch.zeros((), device=tensors[0].device if tensors else None)
-    norms = [_norm_of_group(group, norm_type).to(filled[0].device) for group in _grouped(filled)]
-    return norms[0] if len(norms) == 1 else vector_norm(torch.stack(norms), norm_type)
-
-
-def _norm_of_group(tensors: list[Tensor], norm_type: float) -> Tensor:
-    dtype = tensors[0].dtype
-    if norm_type == 2 and dtype in (torch.float32, torch.float64) and may_look(tensors[0]):
+    if (
+        norm_type == 2
+        and all(each.is_cpu and each.dtype is torch.float32 for each in filled)
+        and may_look(filled[0])
+    ):
         # PyTorch's norm runs on one thread of a CPU, and its dot product on all of them.
-        squares = sum(torch.dot(flat, flat).item() for flat in map(torch.flatten, tensors))
-        return torch.scalar_tensor(squares**0.5, dtype=dtype, device="cpu")
-    norms = private.norm_of_each(tensors, norm_type, torch.float32 if dtype in HALVES else None)
-    return vector_norm(torch.stack(list(norms)), norm_type)
+        squares = sum(flat.dot(flat).item() for flat in map(Tensor.flatten, filled))
+        return torch.scalar_tensor(squares**0.5, dtype=torch.float32, device="cpu")
+    norms = []
+    for group in _grouped(filled):
+        each = private.norm_of_each(group, norm_type, torch.float32 if group[0].dtype in HALVES else None)
+        norms.append(torch.stack(list(each)).to(filled[0].device))
+    return vector_norm(norms[0] if len(norms) == 1 else torch.cat(norms), norm_type)
 
 
 def _over_ranks(norm: Tensor, mesh: Any, placements: Any, norm_type: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""Dense gradients go to PyTorch's fused code, which steps many parameters in one launch."""
+"""Steps that PyTorch's own code takes fastest. Its fused code steps many dense parameters in one launch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._build.backends import uses_kernels
 from .._core import private
 from .._core.checks import HALVES
 from ..ops.update_rows import Options, State
+
+
+def suits_sparse_addition(rule: str, options: Options, weight: Tensor, grad: Tensor) -> bool:
+    """Plain SGD is linear, so repeated rows need not be summed first, which on ATen would double its time."""
+    return (
+        rule == "sgd"
+        and not options.weight_decay
+        and options.lr_tensor is None
+        and grad.is_sparse
+        and grad.sparse_dim() == 1
+        and grad.dtype is weight.dtype
+        and weight.dtype not in HALVES
+        and weight.is_cpu  # A GPU would add them in any order.
+        and not uses_kernels(weight)
+    )
+
+
+def add_sparse(options: Options, weight: Tensor, grad: Tensor) -> None:
+    weight.add_(grad, alpha=-options.lr)
 
 
 def suits_fused_code(rule: str, weight: Tensor, grad: Tensor) -> bool:
