@@ -1,8 +1,11 @@
 """What each of PyTorch's private names must go on meaning, and that the package uses them in two files alone."""
 
+import ast
 import copy
+import re
 import sys
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +16,58 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.testing import assert_close
 
 from torch_ops._core import private
+
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+# Those of named tuples, one of transformers', and where a subclass of nn.Module keeps its own buffers.
+ALLOWED = {"_asdict", "_fields", "_make", "_replace", "_is_hf_initialized", "_buffers"}
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Store):
+            yield node.id if isinstance(node, ast.Name) else node.attr
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield ast.unparse(node.slice).strip("'")
+
+
+def foreign_private_names(tree, own):
+    """With their lines. A hook that a subclass overrides, such as `_apply`, counts as the package's own."""
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Attribute) and (
+            node.attr not in own or ast.unparse(node).startswith("torch.")
+        ):
+            names = [node.attr]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
+            names = {ast.unparse(node.args[1]).strip("'")} - own
+        elif isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+            names = ".".join([getattr(node, "module", ""), *(alias.name for alias in node.names)]).split(".")
+        yield from ((node.lineno, name) for name in names if PRIVATE.fullmatch(name))
+
+
+def test_the_scan_finds_each_way_to_a_private_name():
+    source = "import torch._a\nfrom torch import _b\nx._c\ngetattr(x, '_d')\ntorch._own\nx._own, x.__class__"
+    assert sorted(foreign_private_names(ast.parse(source), {"_own"})) == list(
+        enumerate(["_a", "_b", "_c", "_d", "_own"], 1)
+    )
+
+
+def test_no_other_file_uses_a_private_name():
+    paths = [
+        path
+        for path in Path(private.__file__).parents[1].rglob("*.py")
+        if not path.stem.startswith("private")
+    ]
+    trees = {path: ast.parse(path.read_text()) for path in paths}
+    own = ALLOWED.union(*map(defined_names, trees.values()))
+    assert len(trees) > 50
+    assert not [
+        f"{path}:{line}: {name}"
+        for path, tree in trees.items()
+        for line, name in foreign_private_names(tree, own)
+    ]
 
 
 def seen_by(run, question):
@@ -117,6 +172,13 @@ def test_sparse_tensors_are_made_and_read_without_a_copy():
     ]
     assert private.sparse_values(tensor).data_ptr() == values.data_ptr()
     assert private.sparse_rows(indices[:, 1:], values[1:], (4,), is_coalesced=True).is_coalesced()
+
+
+def test_a_modules_buffers_are_what_its_dict_holds():
+    module = nn.Module()
+    module.register_buffer("table", torch.zeros(1))
+    module._buffers["table"] = new = torch.ones(1)
+    assert module.table is new and next(module.buffers()) is new
 
 
 def test_the_version_counts_writes():
