@@ -2,11 +2,13 @@
 
 import datetime
 import math
+import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DeviceMesh, init_device_mesh
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_ops
@@ -23,7 +26,9 @@ from torch_ops.distributed import data_parallel, shard_rows
 from . import plain_losses as plain
 from .harness import Call, Settings, _seconds, peak_bytes, report_at_most, wanted
 
+Job = Callable[[DeviceMesh], None]
 RANKS, EXAMPLES, FEATURES, CLASSES = 2, 1024, 128, 1_000_000
+SHAPES = [(EXAMPLES, FEATURES, CLASSES), (32, 64, 10_000), (777, 50, 123_457)]
 # How many negatives each head draws, and whether the batch shares them.
 KINDS = {"tree": (0, False), "nce K=20": (20, False), "nce K=256 shared": (256, True)}
 
@@ -110,30 +115,34 @@ def compare_in_step(name: str, ours: Call, rival: str, baseline: Call, target: f
     )
 
 
-def bench_step(mesh: DeviceMesh, kind: str, shape: tuple[int, int, int]) -> None:
-    name, is_tuned = f"{kind} {'x'.join(map(str, shape))}", shape == (EXAMPLES, FEATURES, CLASSES)
-    if not wanted(f"step {name}"):
-        return
+def step_name(kind: str, shape: tuple[int, int, int]) -> str:
+    return f"step {kind} {'x'.join(map(str, shape))}"
+
+
+def bench_against_sparse_ddp(mesh: DeviceMesh, kind: str, shape: tuple[int, int, int]) -> None:
     batch, head = make_batch(*shape), make_head(kind, *shape[1:])
     ours = Step(data_parallel(head), batch)
     sharded = Step(shard_rows(make_head(kind, *shape[1:], device="meta"), mesh), batch)
-    if Settings.device == "cpu":  # NCCL has no sparse tensors.
-        baseline = Step(DistributedDataParallel(PlainHead(head)), batch, torch.optim.Adagrad)
-        losses = []
-        for step in (ours, baseline):
-            torch.manual_seed(dist.get_rank())
-            losses.append(step.gradients())
-        plain.assert_agree(*losses)
-        compare_in_step(f"step {name}", ours, "sparse DDP", baseline, 2 if is_tuned else None)
-        compare_in_step("  without the optimizer", ours.gradients, "sparse DDP", baseline.gradients, None)
-        compare_in_step("  sharded", sharded, "sparse DDP", baseline, None)
-        del baseline
-    if is_tuned:
+    baseline = Step(DistributedDataParallel(PlainHead(head)), batch, torch.optim.Adagrad)
+    losses = []
+    for step in (ours, baseline):
+        torch.manual_seed(dist.get_rank())
+        losses.append(step.gradients())
+    plain.assert_agree(*losses)
+    compare_in_step(step_name(kind, shape), ours, "sparse DDP", baseline, 2 if shape == SHAPES[0] else None)
+    compare_in_step("  without the optimizer", ours.gradients, "sparse DDP", baseline.gradients, None)
+    compare_in_step("  sharded", sharded, "sparse DDP", baseline, None)
+
+
+def bench_against_dense_ddp(kind: str) -> None:
+    if wanted(name := step_name(kind, SHAPES[0])):
+        batch = make_batch(EXAMPLES, FEATURES, CLASSES)
+        ours = Step(data_parallel(make_head(kind, FEATURES, CLASSES)), batch)
         dense = DistributedDataParallel(
-            make_head(kind, *shape[1:], sparse=False), gradient_as_bucket_view=True
+            make_head(kind, FEATURES, CLASSES, sparse=False), gradient_as_bucket_view=True
         )
         dense.broadcast_buffers = False
-        compare_in_step(f"step {name}", ours, "dense DDP", Step(dense, batch), 20)
+        compare_in_step(name, ours, "dense DDP", Step(dense, batch), 20)
 
 
 def bytes_sent(call: Call) -> int:
@@ -187,7 +196,14 @@ def bench_memory(mesh: DeviceMesh, kind: str) -> None:
     report_at_most(f"{name}, peak over the share", peak_bytes(build_and_train) / share, 1.2)
 
 
-def run_rank(rank: int, folder: str, settings: dict[str, Any], threads: int) -> None:
+def bench_without_sparse_ddp(mesh: DeviceMesh, kind: str) -> None:
+    bench_memory(mesh, kind)
+    for classes in (CLASSES // 10, CLASSES):
+        bench_bytes(mesh, kind, classes)
+    bench_against_dense_ddp(kind)
+
+
+def run_rank(rank: int, folder: str, settings: dict[str, Any], threads: int, job: Job) -> None:
     for name, value in settings.items():
         setattr(Settings, name, value)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -199,24 +215,36 @@ def run_rank(rank: int, folder: str, settings: dict[str, Any], threads: int) -> 
         torch.cuda.set_device(rank)
     backend, timeout = dist.get_default_backend_for_device(Settings.device), datetime.timedelta(minutes=5)
     dist.init_process_group(backend, f"file://{folder}/store", timeout, RANKS, rank)
-    mesh = init_device_mesh(Settings.device, (RANKS,))
-    print(f"{RANKS} ranks on {backend}, {threads} thread(s) each")
-    for kind in KINDS:
-        bench_memory(mesh, kind)
-        for classes in (CLASSES // 10, CLASSES):
-            bench_bytes(mesh, kind, classes)
-        for shape in [(EXAMPLES, FEATURES, CLASSES), (32, 64, 10_000), (777, 50, 123_457)]:
-            bench_step(mesh, kind, shape)
+    job(init_device_mesh(Settings.device, (RANKS,)))
+    sys.stdout.flush()
     dist.barrier()
     dist.destroy_process_group()
+
+
+def run_job(job: Job) -> None:
+    settings = {name: getattr(Settings, name) for name in ("device", "dtype", "seconds", "only")}
+    threads = max(torch.get_num_threads() // RANKS, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        start_processes(run_rank, (folder, settings, threads, job), RANKS, start_method="forkserver")
+
+
+def run_job_that_may_crash(name: str, job: Job, attempts: int = 3) -> None:
+    """PyTorch 2.13's sparse all-reduce on Gloo now and then corrupts the heap, so it gets processes of its own."""
+    for _ in range(attempts):
+        try:
+            return run_job(job)
+        except ProcessExitedException as error:
+            print(f"{name}: a rank died of {error.signal_name} beside sparse DDP", flush=True)
 
 
 def main() -> None:
     if Settings.device == "cuda" and torch.cuda.device_count() < RANKS:
         print(f"Needs {RANKS} GPUs.")
         return
-    settings = {name: getattr(Settings, name) for name in ("device", "dtype", "seconds", "only")}
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(
-            run_rank, (folder, settings, max(torch.get_num_threads() // RANKS, 1)), RANKS
-        )
+    multiprocessing.set_forkserver_preload([__name__])
+    print(f"{RANKS} ranks on {dist.get_default_backend_for_device(Settings.device)}", flush=True)
+    for kind in KINDS:
+        run_job(partial(bench_without_sparse_ddp, kind=kind))
+        for shape in SHAPES if Settings.device == "cpu" else ():  # NCCL has no sparse tensors.
+            if wanted(name := step_name(kind, shape)):
+                run_job_that_may_crash(name, partial(bench_against_sparse_ddp, kind=kind, shape=shape))

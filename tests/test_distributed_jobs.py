@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import functools
 import multiprocessing
 import os
 import re
@@ -160,6 +161,19 @@ def check_memory(mesh):
 @pytest.mark.parametrize("check", [check_traffic, check_memory])
 def test_cost_follows_the_rows_touched_and_held(check):
     on_ranks(2, check)
+
+
+def die_once(mesh, folder):
+    if not (folder / "died").exists():
+        dist.barrier()
+        (folder / "died").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    (folder / "finished").touch()
+
+
+def test_the_benchmark_outlives_a_crash(tmp_path, capsys):
+    bench.run_job_that_may_crash("the row", functools.partial(die_once, folder=tmp_path))
+    assert "the row: a rank died of SIGKILL" in capsys.readouterr().out and (tmp_path / "finished").exists()
 
 
 JOB_THAT_KEEPS_ITS_OBJECTS = """
