@@ -109,7 +109,7 @@ def report() -> None:
             if not wanted(f"{name} {label}"):
                 continue
             work = work_of(make_step(*shape))
-            launches, calls, waits = map(len, work)
+            launches, calls, waits = len(work.launches), len(work.aten_calls), len(work.waits)
             print(f"{name} {label}: {launches} launches, {calls} ATen calls, {waits} waits")
             print(f"  ATen: {', '.join(work.aten_calls) or 'none'}")
             for (kernel, blocks), count in Counter(work.launches).items():
