@@ -30,23 +30,17 @@ template <class X>
 struct RunningSums {
   X powers{}, moment{}, logits{}, weights{}, count{}, softplus{};
 
-  // Returns exp(gap), if the log-sum is wanted.
-  template <class A>
-  HOST_DEVICE X add(X logit, X class_weight, A peak, Wanted wanted) {
-    X power{};
-    if (wanted.log_sum) {
-      power = math::exp(logit - peak);
-      powers += power;
-    }
-    if (wanted.entropy) moment += power * finite_gap(logit - peak);
+  // `power` is exp(gap). It is needed only for the log-sum.
+  HOST_DEVICE void add(X logit, X gap, X power, X class_weight, Wanted wanted) {
+    if (wanted.log_sum) powers += power;
+    if (wanted.entropy) moment += power * finite_gap(gap);
     if (wanted.logit_sum) {
-      const auto is_outside = logit <= A(kInside);
+      const auto is_outside = logit <= math::constant<X>(kInside);
       logits = is_outside ? logits : logits + class_weight * logit;
       weights = is_outside ? weights : weights + class_weight;
       count = is_outside ? count : count + 1;
     }
     if (wanted.softplus_sum) softplus += math::softplus(logit).value;
-    return power;
   }
 
   // Adds `other`'s wanted sums, each through total(), which may combine lanes.
@@ -84,15 +78,12 @@ template <class A>
 struct UpstreamSums {
   A log_sum, on_probability, on_log_probability, on_class_weight, on_sigmoid;
 
+  // gap = logit - log_sum, and probability = exp(gap).
   template <class X>
-  HOST_DEVICE X grad_logit(X logit, X class_weight, Wanted wanted) const {
+  HOST_DEVICE X grad_logit(X logit, X gap, X probability, X class_weight, Wanted wanted) const {
     X grad{};
-    if (wanted.log_sum) {
-      const X gap = logit - log_sum;
-      const X probability = math::exp(gap);
-      grad = probability * on_probability;
-      if (wanted.entropy) grad += probability * finite_gap(gap) * on_log_probability;
-    }
+    if (wanted.log_sum) grad = probability * on_probability;
+    if (wanted.entropy) grad += probability * finite_gap(gap) * on_log_probability;
     if (wanted.logit_sum) grad = logit <= A(kInside) ? grad : grad + class_weight * on_class_weight;
     if (wanted.softplus_sum) grad += math::sigmoid(logit) * on_sigmoid;
     return grad;

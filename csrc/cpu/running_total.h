@@ -27,11 +27,11 @@ struct RunningTotal {
   // Adds a row to the log-sum alone.
   SIMD_INLINE void add_powers(const LogitRow<A>& row) {
     raise_peak(row.peak);
-    RunningSums<simd::Vec<A>> lanes;
-    const A shift = peak;
-    row.for_each_vector([&](int64_t, simd::Vec<A> logits)
-                            SIMD_LAMBDA { lanes.add(logits, simd::Vec<A>{}, shift, {.log_sum = true}); });
-    add(lanes, {.log_sum = true});
+    using X = simd::Vec<A>;
+    X powers{};
+    row.for_each_power(peak, /*needs_powers=*/true,
+                       [&](int64_t, X, X, X power) SIMD_LAMBDA { powers += power; });
+    sums.powers += simd::sum(powers);
   }
 
   void merge(RunningTotal other, Wanted wanted) {

@@ -118,42 +118,45 @@ class Scan {
     }
   }
 
-  // Writes weight(logits, class weights) times the cap's slope to `weights`, unless that is null.
+  // Writes weight(logits, gaps, powers, class weights) times the cap's slope to `weights`, unless that is
+  // null.
   template <class Weight>
-  SIMD_INLINE void weigh(const LogitRow<A>& row, Wanted wanted, P* weights, Weight weight) const {
+  SIMD_INLINE void weigh(const LogitRow<A>& row, A shift, Wanted wanted, A softcap, P* weights,
+                         Weight weight) const {
     const A* class_weights = wanted.logit_sum ? static_cast<const A*>(request_.class_weights) : nullptr;
-    const A softcap = logits_.softcap;
-    const LogitRow<A> local = row;  // Stores through `weights` could otherwise change it.
-    local.for_each_vector([&](int64_t j, X logits) SIMD_LAMBDA {
-      const int lanes = std::min<int64_t>(local.count - j, simd::kLanes<A>);
-      const X values = weight(
-          logits, class_weights ? simd::load(class_weights + local.first + j, lanes) : simd::broadcast(A(1)));
+    const int64_t first = row.first, count = row.count;
+    row.for_each_power(shift, wanted.log_sum, [&](int64_t j, X logits, X gaps, X powers) SIMD_LAMBDA {
+      X by_class = simd::broadcast(A(1));
+      if (class_weights && j < count)
+        by_class = simd::load(class_weights + first + j, std::min<int64_t>(count - j, simd::kLanes<A>));
+      const X values = weight(logits, gaps, powers, by_class);
       if (weights)
         gemm::store_operand(weights + j, softcap == 0 ? values : values * cap_slope(logits, softcap));
     });
   }
 
   void add_row(const LogitRow<A>& row, RunningTotal<A>& total, P* weights) const {
-    const A peak = total.peak;
-    const auto add = [&](Wanted wanted) SIMD_LAMBDA {
+    const auto add = [&](Wanted wanted, A softcap) SIMD_LAMBDA {
       RunningSums<X> lanes;
-      weigh(row, wanted, weights, [&](X logits, X class_weights) SIMD_LAMBDA {
-        return lanes.add(logits, class_weights, peak, wanted);
-      });
+      weigh(row, total.peak, wanted, softcap, weights,
+            [&](X logits, X gaps, X powers, X by_class) SIMD_LAMBDA {
+              lanes.add(logits, gaps, powers, by_class, wanted);
+              return powers;
+            });
       total.add(lanes, wanted);
     };
     // The plain loss gets a loop without the others' branches.
     const Wanted wanted = request_.wanted;
-    if (wanted.log_sum && !wanted.entropy && !wanted.logit_sum && !wanted.softplus_sum)
-      return add({.log_sum = true});
-    add(wanted);
+    const bool is_plain = wanted.log_sum && !wanted.entropy && !wanted.logit_sum && !wanted.softplus_sum;
+    if (is_plain && logits_.softcap == 0) return add({.log_sum = true}, 0);
+    add(wanted, logits_.softcap);
   }
 
   void weigh_by_gradient(const LogitRow<A>& row, UpstreamSums<A> upstream, P* weights) const {
     const Wanted wanted = request_.wanted;
-    weigh(row, wanted, weights, [&](X logits, X class_weights) SIMD_LAMBDA {
-      return upstream.grad_logit(logits, class_weights, wanted);
-    });
+    weigh(row, upstream.log_sum, wanted, logits_.softcap, weights,
+          [&](X logits, X gaps, X powers, X by_class)
+              SIMD_LAMBDA { return upstream.grad_logit(logits, gaps, powers, by_class, wanted); });
   }
 
   void merge(const Part& part) {
@@ -198,19 +201,25 @@ template <class P, class A = Acc<P>>
 SIMD_INLINE void scale_strip(const Logits& logits, const P* kept, int64_t count, const A* factors,
                              int64_t factor_stride, P* grad_products, A* grad_bias) {
   constexpr int kLanes = simd::kLanes<A>, kVectors = kStripClasses / kLanes;
-  simd::Vec<A> sums[kVectors] = {};
-  for (int64_t n = 0; n < logits.examples; ++n, kept += count, grad_products += kStripClasses) {
-    const A factor = factors[n * factor_stride], scale = logits.scale_of<A>(n);
-#pragma GCC unroll 12
-    for (int v = 0; v < kVectors; ++v) {
-      if (v * kLanes >= count) break;
-      const simd::Vec<A> grad =
-          factor * simd::load(kept + v * kLanes, std::min<int64_t>(count - v * kLanes, kLanes));
-      sums[v] += grad;
-      gemm::store_operand(grad_products + v * kLanes, grad * scale);
+  constexpr int64_t kRun = 16;  // Summing by runs of examples limits the rounding.
+  std::fill_n(grad_bias, kStripClasses, A(0));
+  const int64_t examples = logits.examples;
+  const A* scales = static_cast<const A*>(logits.scales);
+  for (int64_t start = 0; start < examples; start += kRun) {
+    simd::Vec<A> sums[kVectors] = {};
+    for (int64_t n = start; n < std::min(start + kRun, examples); ++n) {
+      const A factor = factors[n * factor_stride], scale = scales ? scales[n] : 1;
+      SIMD_UNROLLED for (int v = 0; v < kVectors; ++v) {
+        if (v * kLanes >= count) continue;
+        const simd::Vec<A> grad =
+            factor * simd::load(kept + n * count + v * kLanes, std::min<int64_t>(count - v * kLanes, kLanes));
+        sums[v] += grad;
+        gemm::store_operand(grad_products + n * kStripClasses + v * kLanes, grad * scale);
+      }
     }
+    SIMD_UNROLLED for (int v = 0; v < kVectors; ++v)
+        simd::store(grad_bias + v * kLanes, simd::load(grad_bias + v * kLanes) + sums[v]);
   }
-  std::memcpy(grad_bias, sums, sizeof(sums));
 }
 
 }  // namespace

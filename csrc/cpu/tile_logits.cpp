@@ -8,15 +8,16 @@ namespace {
 // The greatest of some vectors' lanes, or NaN if any is.
 template <class A>
 struct Peak {
-  simd::Vec<A> greatest = simd::broadcast<A>(-INFINITY), nans{};
+  simd::Vec<A> greatest = simd::broadcast<A>(-INFINITY), positive_sum{};  // Only a NaN makes that sum NaN.
 
   SIMD_INLINE void add(simd::Vec<A> values) {
-    greatest = greatest > values ? greatest : values;
-    nans = values == values ? nans : values;
+    greatest = simd::maximum(greatest, values);
+    positive_sum += simd::maximum(simd::Vec<A>{}, values);
   }
   SIMD_INLINE A result() const {
-    return simd::reduce(nans == nans ? greatest : nans,
-                        [](auto a, auto b) SIMD_LAMBDA { return (a > b) | (a != a) ? a : b; });
+    bool has_nan = false;
+    simd::for_each_lane(positive_sum != positive_sum, [&](int) { has_nan = true; });
+    return has_nan ? A(NAN) : simd::max(greatest);
   }
 };
 
@@ -167,16 +168,28 @@ LogitRow<Acc<P>> Tiles<P>::row(int64_t i) {
   A* const values = products_.data() + i * width_;
   const A *biases = biases_.data(), *lengths = logits_.unit_rows ? lengths_.data() : nullptr;
   const A scale = logits_.scale_of<A>(first_example_ + i), softcap = logits_.softcap;
+  constexpr int kLanes = simd::kLanes<A>, kGroup = kGroupVectors * kLanes;
+  const int64_t padded = ceil_div(count_, kGroup) * kGroup;
+  if (count_ < padded) std::fill(values + count_, values + padded, A(0));
+  if (lengths) {
+    for (int64_t j = 0; j < count_; j += kLanes)
+      simd::store(values + j, simd::load(values + j) * simd::load(lengths + j));
+  }
   Peak<A> peaks;
-  simd::for_each_vector<A>(count_, [&](int64_t j, int lanes) SIMD_LAMBDA {
-    simd::Vec<A> products = simd::load(values + j, lanes);
-    const simd::Vec<A> bias = simd::load(biases + j);
-    if (lengths) products *= simd::load(lengths + j);
-    simd::Vec<A> logits = products * scale + bias;
-    if (softcap != 0) logits = capped(logits, bias, softcap);
-    peaks.add(logits);
-    simd::store(values + j, logits);
-  });
+  for (int64_t group = 0; group < padded; group += kGroup) {
+    Peak<A> own;
+    SIMD_UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
+      const int64_t j = group + v * kLanes;
+      const simd::Vec<A> bias = simd::load(biases + j);
+      simd::Vec<A> logits = simd::load(values + j) * scale + bias;
+      if (softcap != 0) [[unlikely]]
+        logits = capped(logits, bias, softcap);
+      own.add(logits);
+      simd::store(values + j, logits);
+    }
+    peaks.greatest = simd::maximum(peaks.greatest, own.greatest);
+    peaks.positive_sum += own.positive_sum;
+  }
   return {values, first_, count_, peaks.result()};
 }
 

@@ -67,7 +67,10 @@ struct IdCursor {
   }
 };
 
-// One example's logits for one tile, padded with -inf to whole vectors.
+// Loops over logits take so many vectors at a time, which divides a strip.
+constexpr int kGroupVectors = 6;
+
+// One example's logits for one tile, padded with -inf to whole groups of vectors.
 template <class A>
 struct LogitRow {
   A* values;
@@ -77,6 +80,23 @@ struct LogitRow {
   template <class Body>
   SIMD_INLINE void for_each_vector(Body body) const {
     for (int64_t j = 0; j < count; j += simd::kLanes<A>) body(j, simd::load(values + j));
+  }
+
+  // Calls body(j, logits, gaps, powers), with gaps = logits - shift <= 0, and their exp if `needs_powers`.
+  template <class Body>
+  SIMD_INLINE void for_each_power(A shift, bool needs_powers, Body body) const {
+    constexpr int kLanes = simd::kLanes<A>;
+    const A* const logits = values;
+    for (int64_t j = 0, end = count; j < end; j += kGroupVectors * kLanes) {
+      simd::Vec<A> powers[kGroupVectors];
+      SIMD_UNROLLED for (int v = 0; v < kGroupVectors; ++v) powers[v] =
+          simd::load(logits + j + v * kLanes) - shift;
+      if (needs_powers) math::exp_each(powers);
+      SIMD_UNROLLED for (int v = 0; v < kGroupVectors; ++v) {
+        const simd::Vec<A> own = simd::load(logits + j + v * kLanes);
+        body(j + v * kLanes, own, own - shift, powers[v]);
+      }
+    }
   }
 
   // Sets the cursor's classes to -inf, after showing each id and logit to `visit`.

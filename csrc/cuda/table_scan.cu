@@ -20,14 +20,8 @@ __device__ A block_reduce(A value, Combine combine) {
   return value;
 }
 
-// Calls visit(column, product) for each of this thread's.
-template <class A, class Visit>
-__device__ __forceinline__ void for_each_product(const A* products, int64_t count, Visit visit) {
-#pragma unroll 4
-  for (int64_t j = threadIdx.x; j < count; j += blockDim.x) visit(j, products[j]);
-}
-
-template <class W, class A = Acc<W>>
+// Threads take the products N at a time.
+template <class W, int N, class A = Acc<W>>
 __global__ void __launch_bounds__(kMostThreads)
     chunk_sums_kernel(Logits logits, SumRequest request, Chunk chunk) {
   const int64_t n = blockIdx.x, first = chunk.first, count = chunk.count;
@@ -55,22 +49,34 @@ __global__ void __launch_bounds__(kMostThreads)
   __syncthreads();
 
   const Wanted wanted = request.wanted, summed = request.upstream ? Wanted{} : wanted;
-  A peak = request.upstream ? 0 : A(kInside);
-  if (summed.log_sum) {
-    for_each_product(products, count,
-                     [&](int64_t j, A product) { peak = std::fmax(peak, logit_of(j, product)); });
-    peak = block_reduce(peak, [](A a, A b) { return a > b ? a : b; });
-  }
+  const int64_t begin = threadIdx.x * N, step = blockDim.x * N;
   UpstreamSums<A> upstream{};
   if (request.upstream) upstream = static_cast<const UpstreamSums<A>*>(request.upstream)[n];
+  A peak = request.upstream ? 0 : A(kInside);
+  if (summed.log_sum) {
+    for (int64_t j = begin; j < count; j += step) {
+      const Pack<A, N> pack = load_pack<N>(products + j);
+#pragma unroll
+      for (int i = 0; i < N; ++i) peak = std::fmax(peak, logit_of(j + i, pack[i]));
+    }
+    peak = block_reduce(peak, [](A a, A b) { return a > b ? a : b; });
+  }
   W* const weights = chunk.weights ? static_cast<W*>(chunk.weights) + n * chunk.weights_stride : nullptr;
   RunningSums<A> own, total;
-  for_each_product(products, count, [&](int64_t j, A product) {
-    const A logit = logit_of(j, product), class_weight = class_weights ? class_weights[first + j] : A(1);
-    const A weight = request.upstream ? upstream.grad_logit(logit, class_weight, wanted)
-                                      : own.add(logit, class_weight, peak, wanted);
-    if (weights) weights[j] = W(gain * (softcap == 0 ? weight : weight * cap_slope(logit, softcap)));
-  });
+  for (int64_t j = begin; j < count; j += step) {
+    Pack<A, N> pack = load_pack<N>(products + j);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const A logit = logit_of(j + i, pack[i]),
+              class_weight = class_weights ? class_weights[first + j + i] : A(1);
+      const A gap = logit - (request.upstream ? upstream.log_sum : peak), power = math::exp(gap);
+      own.add(logit, gap, power, class_weight, summed);
+      const A weight =
+          request.upstream ? upstream.grad_logit(logit, gap, power, class_weight, wanted) : power;
+      pack[i] = gain * (softcap == 0 ? weight : weight * cap_slope(logit, softcap));
+    }
+    if (weights) store_pack(weights + j, pack);
+  }
   total.merge(own, summed, [](A value) { return block_reduce(value, [](A a, A b) { return a + b; }); });
   if (threadIdx.x != 0) return;
   static_cast<TableSums<A>*>(request.sums)[n] = total.results(peak, summed);
@@ -82,8 +88,13 @@ __global__ void __launch_bounds__(kMostThreads)
 void chunk_sums(const Logits& logits, const SumRequest& request, Chunk chunk) {
   const int threads = kWarp * std::clamp<int64_t>(chunk.count / (16 * kWarp), 1, kMostWarps);
   dispatch(chunk.weights_dtype, [&]<class W>() {
-    launch(chunk_sums_kernel<W>, {logits.examples, threads, kMostWarps * sizeof(Acc<W>)}, logits, request,
-           chunk);
+    constexpr int kWide = kPack<Acc<W>>;
+    const bool is_wide = chunk.count % kWide == 0 && chunk.weights_stride % kWide == 0 &&
+                         is_aligned(chunk.products) && is_aligned(chunk.weights);
+    dispatch_pack<Acc<W>>(is_wide, [&]<int N>() {
+      launch(chunk_sums_kernel<W, N>, {logits.examples, threads, kMostWarps * sizeof(Acc<W>)}, logits,
+             request, chunk);
+    });
   });
 }
 

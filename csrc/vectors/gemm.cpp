@@ -5,8 +5,6 @@
 #include "cpu/parallel.h"
 #include "vectors/transpose.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
-
 namespace torch_ops::gemm {
 namespace {
 
@@ -87,17 +85,17 @@ template <class T, int Rows, int Vectors>
 void tile(int64_t words, const Matrix<T>& a, const Word<T>* b, int64_t b_stride, Acc<T>* c, int64_t c_stride,
           int last_lanes, bool add, Prefetch::Run ahead) {
   Words<T> sums[Rows][Vectors];
-  UNROLLED for (int i = 0; i < Rows; ++i) {
-    UNROLLED for (int v = 0; v < Vectors; ++v) sums[i][v] = Words<T>{};
+  SIMD_UNROLLED for (int i = 0; i < Rows; ++i) {
+    SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) sums[i][v] = Words<T>{};
   }
   const T* column = a.data;
   const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
   const auto add_product = [&](Words<T>(&sums)[Rows][Vectors]) SIMD_LAMBDA {
     Words<T> row[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) row[v] = simd::load(b + v * kLanes<T>);
-    UNROLLED for (int i = 0; i < Rows; ++i) {
+    SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) row[v] = simd::load(b + v * kLanes<T>);
+    SIMD_UNROLLED for (int i = 0; i < Rows; ++i) {
       const Words<T> factor = broadcast_word(column + i * row_stride);
-      UNROLLED for (int v = 0; v < Vectors; ++v) accumulate<T>(sums[i][v], factor, row[v]);
+      SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) accumulate<T>(sums[i][v], factor, row[v]);
     }
     column += column_stride;
     b += b_stride;
@@ -107,17 +105,17 @@ void tile(int64_t words, const Matrix<T>& a, const Word<T>* b, int64_t b_stride,
   if constexpr (Rows == 1) {
     // So few sums would wait for their own additions, so every other term goes to a second set.
     Words<T> others[Rows][Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) others[0][v] = Words<T>{};
+    SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) others[0][v] = Words<T>{};
     for (; words > 2; words -= 2) {
       add_product(sums);
       add_product(others);
     }
-    UNROLLED for (int v = 0; v < Vectors; ++v) sums[0][v] += others[0][v];
+    SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) sums[0][v] += others[0][v];
   }
   do add_product(sums);
   while (--words);
-  UNROLLED for (int i = 0; i < Rows; ++i) {
-    UNROLLED for (int v = 0; v < Vectors; ++v) {
+  SIMD_UNROLLED for (int i = 0; i < Rows; ++i) {
+    SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) {
       Acc<T>* target = c + i * c_stride + v * kLanes<T>;
       const int lanes = v + 1 < Vectors ? kLanes<T> : last_lanes;
       simd::store(target, add ? sums[i][v] + simd::load(target, lanes) : sums[i][v], lanes);
@@ -154,11 +152,11 @@ void write_words(Matrix<T> b, int64_t k, int64_t n, Word<T>* target, int64_t str
     for (int64_t p = 0; p < k && b.row_stride == 1; p += kSquareDepth) {
       const int depth = std::min<int64_t>(k - p, kSquareDepth);
       Words<T> square[kLanes<T>];
-      UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
+      SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
         square[j] = j < columns ? load_along_depth(b.from(p, column + j).data, depth) : Words<T>{};
       }
       simd::transpose(square);
-      UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
+      SIMD_UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
         if (i * kPerWord<T> < depth) simd::store(target + (p / kPerWord<T> + i) * stride, square[i]);
       }
     }
@@ -334,10 +332,10 @@ void multiply_by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b,
     const int columns = std::min<int64_t>(n - column, kLanes<T>);
     for (int64_t row = 0; row < m; ++row) {
       Words<T> sums[kLanes<T>];
-      UNROLLED for (int j = 0; j < kLanes<T>; ++j) sums[j] = Words<T>{};
+      SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j) sums[j] = Words<T>{};
       const auto add_products = [&](int64_t p, int depth) SIMD_LAMBDA {
         const Words<T> factors = load_along_depth(a.from(row, p).data, depth);
-        UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
+        SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
           const T* source = b.from(p, column + std::min(j, columns - 1)).data;
           accumulate<T>(sums[j], factors, load_along_depth(source, depth));
         }

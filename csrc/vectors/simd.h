@@ -17,6 +17,7 @@
 #endif
 
 #define SIMD_INLINE inline __attribute__((always_inline))
+#define SIMD_UNROLLED _Pragma("GCC unroll 16")
 
 namespace torch_ops::simd {
 
@@ -180,6 +181,27 @@ SIMD_INLINE void for_each_vector(int64_t size, Body&& body) {
 }
 // Marks such a body, so that its full-width calls compile to plain loads and stores.
 #define SIMD_LAMBDA __attribute__((always_inline))
+
+// The greater of each pair of lanes, and b if either is NaN. g++ makes two instructions of the plain form.
+template <class V>
+SIMD_INLINE V maximum(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+// Has the compiler compute `values` here. g++ would otherwise move each chain of steps to where it is used.
+template <class V>
+SIMD_INLINE void keep_in_order([[maybe_unused]] V& values) {
+#ifdef __AVX2__
+  V in_register = values;
+  asm volatile("" : "+v"(in_register));
+  values = in_register;
+#endif
+}
 
 // Copies Count elements, which fill whole vectors. memcpy might make a slow string instruction of it.
 template <int Count, class T>

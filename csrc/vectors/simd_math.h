@@ -69,21 +69,23 @@ struct SplitExp {
   static constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
   // Adding this rounds to a whole number, which then stands in the low bits.
   static constexpr T kRounder = T(3) * T(int64_t(1) << (kMantissa - 1));
+  // log 2 in two parts, of which the first has so few bits that n times it is exact.
+  static constexpr double kLog2High = 0.693145751953125, kLog2Low = 1.4286068203094173e-6;
 
   X n, fraction;
 
   SIMD_INLINE explicit SplitExp(X x) {
     // Past these bounds the result is 0 or infinity anyway. The comparisons let NaN through.
     const X bound = constant<X>(kIsFloat ? 120 : 800);
-    x = bound < x ? bound : x;
-    x = -bound > x ? -bound : x;
+    x = simd::maximum(-bound, bound < x ? bound : x);
     n = (x * T(1.4426950408889634) + kRounder) - kRounder;
-    // log 2 in two parts, of which the first has so few bits that n times it is exact.
-    const X r = (x - n * T(0.693145751953125)) - n * T(1.4286068203094173e-6);
+    const X r = (x - n * T(kLog2High)) - n * T(kLog2Low);
     fraction = exp_series<2, kIsFloat ? 7 : 13>(r) * (r * r) + r;
   }
 
-  SIMD_INLINE X times_power(X value) const {
+  SIMD_INLINE X times_power(X value) const { return times_power(value, n); }
+
+  SIMD_INLINE static X times_power(X value, X n) {
 #ifdef __AVX512F__
     return kIsFloat ? X(_mm512_scalef_ps(__m512(value), __m512(n)))
                     : X(_mm512_scalef_pd(__m512d(value), __m512d(n)));
@@ -105,6 +107,34 @@ template <Vector X>
 SIMD_INLINE X exp(X x) {
   const detail::SplitExp<X> split(x);
   return split.times_power(split.fraction + 1);
+}
+
+// exp of several vectors, none of whose lanes is far above 0. Each step is taken for all before the next: one
+// exp's steps wait for each other, and a processor does not look far enough ahead to overlap many.
+template <Vector X, int Count>
+SIMD_INLINE void exp_each(X (&x)[Count]) {
+  using Split = detail::SplitExp<X>;
+  if constexpr (!Split::kIsFloat) {
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) x[i] = exp(x[i]);
+  } else {
+    // From r^5 down: with r^6's, the polynomial of least relative error for |r| <= log(2) / 2, which is 3e-9.
+    constexpr float kHighest = 0.00138146131f,
+                    kCoefficients[] = {0.00836870996f, 0.0416683874f, 0.166665207f, 0.499999935f, 1, 1};
+    X n[Count], sum[Count];
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) x[i] = simd::maximum(constant<X>(-120), x[i]);
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) n[i] = x[i] * 1.44269504f + Split::kRounder;
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) n[i] -= Split::kRounder;
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) x[i] -= n[i] * float(Split::kLog2High);
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) x[i] -= n[i] * float(Split::kLog2Low);
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) sum[i] = constant<X>(kHighest);
+    SIMD_UNROLLED for (const float coefficient : kCoefficients) {
+      SIMD_UNROLLED for (int i = 0; i < Count; ++i) {
+        sum[i] = sum[i] * x[i] + coefficient;
+        simd::keep_in_order(sum[i]);
+      }
+    }
+    SIMD_UNROLLED for (int i = 0; i < Count; ++i) x[i] = Split::times_power(sum[i], n[i]);
+  }
 }
 
 // -m / (2 + m) with m = exp(-2|x|) - 1, which keeps its relative accuracy near zero.

@@ -128,7 +128,11 @@ class Logits(NamedTuple):
     def class_slices(self) -> list[slice]:
         """The classes in parts whose logits, and rows, make about one block. There is at least one part."""
         examples, features = self.input.shape
-        size = 2**16 if export.is_standalone() else max(block_size(self.input, max(examples, features)), 64)
+        size = (
+            2**16
+            if export.is_standalone()
+            else max(block_size(self.input, max(examples, features)) // 64, 1) * 64
+        )
         return [slice(first, first + size) for first in range(0, max(self.weight.shape[0], 1), size)]
 
     def chunks(self) -> Iterator[tuple[int, Tensor]]:

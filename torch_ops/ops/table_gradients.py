@@ -68,11 +68,12 @@ class Gradients:
         wanted: list[str],
         upstream: Tensor | None,
     ) -> TableSums:
-        shape, self._kept = (len(ids), len(block.weight)), None
+        examples, classes, self._kept = len(ids), len(block.weight), None
         if self._keeps:
-            if self._workspace is None:
-                self._workspace = allocate(block.input, shape, kept_dtype(block))
-            self._kept = self._workspace[: len(ids)]
+            if self._workspace is None:  # A GPU's fast products need rows that start on 16 bytes.
+                width = classes if block.input.is_cpu else -(-classes // 8) * 8
+                self._workspace = allocate(block.input, (examples, width), kept_dtype(block))
+            self._kept = self._workspace[:examples, :classes]
         picked, sums, self._weighted_rows, self._factors = scan(
             *block, ids, class_weights, wanted, upstream, weights_rows=self._weights_rows, kept=self._kept
         )
