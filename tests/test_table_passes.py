@@ -200,7 +200,10 @@ def test_any_number_of_threads(threads):
 def test_kernels_survive_bad_arguments_through_torch_ops():
     logits, ids = make("cpu", (8, 4, 10), torch.float32), torch.randint(10, (8, 2))
 
-    kept, gradients = torch.ones(8, 10), dict(grad_weight=torch.ones(10, 4), grad_bias=torch.ones(10))
+    kept, gradients = (
+        torch.ones(8, 10),
+        dict(weighted_rows=torch.ones(8, 4), grad_weight=torch.ones(10, 4), grad_bias=torch.ones(10)),
+    )
     wanted, class_weights, upstream = list(ALL_SUMS), torch.ones(10), torch.ones(8, 5)
 
     def run():
@@ -215,7 +218,9 @@ def test_kernels_survive_bad_arguments_through_torch_ops():
         *_, factors = table_scan.scan(
             *logits, ids, class_weights, wanted, upstream, weights_rows=True, kept=kept
         )
-        table_scan.add_kept(*logits, kept, factors, add=True, **gradients)
+        table_scan.add_gradients(
+            *logits, kept, factors, torch.ones(8), ids, torch.ones(8, 2), add=True, **gradients
+        )
 
     assert_survives_bad_arguments(run)
 

@@ -110,8 +110,17 @@ struct ScanWeights {
 };
 int64_t tile_count(const Logits& logits);
 void scan_table(const Logits& logits, const SumRequest& request, ScanWeights weights);
-void add_kept(const Logits& logits, const void* kept, const void* factors, bool add, void* grad_weight,
-              void* grad_bias);
+
+struct BlockGradients {
+  const void *kept, *factors;  // from scan_table. Null if the table is frozen.
+  const void* grad_log_sum;    // (examples,), a factor on all of an example's weights; null for 1
+  const int64_t* ids;          // (examples, width)
+  int64_t width;
+  const void* grad_picked;  // (examples, width), in the logits before the cap
+  bool add;                 // whether to add to the table's gradients, or to overwrite them
+  void *weighted_rows, *grad_weight, *grad_bias;  // Each may be null.
+};
+void add_gradients(const Logits& logits, const BlockGradients& block);
 
 // On CUDA, where ATen makes the products for `count` classes from `first`.
 struct Chunk {

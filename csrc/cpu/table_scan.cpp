@@ -84,6 +84,12 @@ class Scan {
                            before_logits.add(kept + place, size * classes * sizeof(P));
                          });
         }
+        // In a tall part, these have left the second-level cache since the last tile.
+        const int64_t next = chunk + 1 < chunks ? start + size : 0,
+                      input_bytes = logits_.features * sizeof(P);
+        before_logits.add(weighted_rows + start * row_size_, size * row_size_ * sizeof(A));
+        before_rows.add(static_cast<const char*>(logits_.input) + (part.first_example + next) * input_bytes,
+                        std::min(kChunkExamples, part.examples - next) * input_bytes);
         tiles.add_rows(row_size_ ? before_rows : before_logits, tile + 1, chunk, chunks);
         tiles.multiply(part.first_example + start, size, &before_logits);
         for (int64_t i = start; i < start + size; ++i) {
@@ -195,78 +201,12 @@ class Scan {
   gemm::Buffer<A> partial_rows_;
 };
 
-// Turns one strip of kept weights into the gradient in its products, and sums that in its logits for the
-// bias.
-template <class P, class A = Acc<P>>
-SIMD_INLINE void scale_strip(const Logits& logits, const P* kept, int64_t count, const A* factors,
-                             int64_t factor_stride, P* grad_products, A* grad_bias) {
-  constexpr int kLanes = simd::kLanes<A>, kVectors = kStripClasses / kLanes;
-  constexpr int64_t kRun = 16;  // Summing by runs of examples limits the rounding.
-  std::fill_n(grad_bias, kStripClasses, A(0));
-  const int64_t examples = logits.examples;
-  const A* scales = static_cast<const A*>(logits.scales);
-  for (int64_t start = 0; start < examples; start += kRun) {
-    simd::Vec<A> sums[kVectors] = {};
-    for (int64_t n = start; n < std::min(start + kRun, examples); ++n) {
-      const A factor = factors[n * factor_stride], scale = scales ? scales[n] : 1;
-      SIMD_UNROLLED for (int v = 0; v < kVectors; ++v) {
-        if (v * kLanes >= count) continue;
-        const simd::Vec<A> grad =
-            factor * simd::load(kept + n * count + v * kLanes, std::min<int64_t>(count - v * kLanes, kLanes));
-        sums[v] += grad;
-        gemm::store_operand(grad_products + n * kStripClasses + v * kLanes, grad * scale);
-      }
-    }
-    SIMD_UNROLLED for (int v = 0; v < kVectors; ++v)
-        simd::store(grad_bias + v * kLanes, simd::load(grad_bias + v * kLanes) + sums[v]);
-  }
-}
-
 }  // namespace
 
 int64_t tile_count(const Logits& logits) { return ceil_div(logits.classes, tile_width(logits)); }
 
 void scan_table(const Logits& logits, const SumRequest& request, ScanWeights weights) {
   gemm::dispatch_operands(logits.operands, [&]<class P>() { Scan<P>(logits, request, weights).run(); });
-}
-
-void add_kept(const Logits& logits, const void* kept, const void* factors, bool add, void* grad_weight,
-              void* grad_bias) {
-  const int64_t examples = logits.examples, features = logits.features, width = tile_width(logits);
-  const int64_t tiles = tile_count(logits),
-                grain = grain_for(kStripClasses * examples * (features + 16) / 16);
-  gemm::dispatch_operands(logits.operands, [&]<class P>() {
-    using A = Acc<P>;
-    gemm::Factor<P> input;
-    if (grad_weight) input.set({static_cast<const P*>(logits.input), features}, examples, features);
-    parallel_for(ceil_div(logits.classes, kStripClasses), grain, [&](int64_t begin, int64_t end) {
-      gemm::Buffer<P> buffer;
-      P* const grad_products = buffer.reserve(examples * kStripClasses);
-      for (int64_t first = begin * kStripClasses; first < end * kStripClasses; first += kStripClasses) {
-        check_interrupt();
-        const int64_t count = std::min(kStripClasses, logits.classes - first);
-        const P* strip = static_cast<const P*>(kept) + first * examples;
-        const A* own_factors = static_cast<const A*>(factors) + first / width;
-        A bias_sums[kStripClasses];
-        if (count == kStripClasses) {
-          scale_strip(logits, strip, kStripClasses, own_factors, tiles, grad_products, bias_sums);
-        } else {
-          scale_strip(logits, strip, count, own_factors, tiles, grad_products, bias_sums);
-        }
-        for (int64_t j = 0; grad_bias && j < count; ++j) {
-          A& sum = static_cast<A*>(grad_bias)[first + j];
-          sum = add ? sum + bias_sums[j] : bias_sums[j];
-        }
-        if (!grad_weight) continue;
-        A* const rows = static_cast<A*>(grad_weight) + first * features;
-        const int64_t next = std::min(kStripClasses, logits.classes - first - count);
-        gemm::Prefetch prefetch;
-        prefetch.add(strip + count * examples, next * examples * sizeof(P));
-        prefetch.add(rows + count * features, next * features * sizeof(A));
-        input.multiply(count, {grad_products, 1, kStripClasses}, rows, features, add, &prefetch);
-      }
-    });
-  });
 }
 
 }  // namespace torch_ops

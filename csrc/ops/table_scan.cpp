@@ -99,16 +99,30 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> scan_table_op(const LogitTensors& z, 
           factors};
 }
 
-void add_kept_op(const LogitTensors& z, const Tensor& kept, const Tensor& factors, bool add,
-                 const OptionalTensor& grad_weight, const OptionalTensor& grad_bias) {
-  const Logits& logits = z.logits;
+void add_gradients_op(const LogitTensors& z, const OptionalTensor& kept, const Tensor& factors,
+                      const OptionalTensor& grad_log_sum, const Tensor& ids, const Tensor& grad_picked,
+                      bool add, const OptionalTensor& weighted_rows, const OptionalTensor& grad_weight,
+                      const OptionalTensor& grad_bias) {
+  const int64_t examples = z.logits.examples, classes = z.logits.classes, features = z.logits.features;
   const Tensor weights =
-      checked_contiguous("kept", kept, z.input.scalar_type(), {logits.examples, logits.classes}, z.input);
-  const Tensor by_tile = z.checked("factors", factors, {logits.examples, tile_count(logits)});
-  add_kept(
-      logits, read_pointer(weights), read_pointer(by_tile), add,
-      checked_output("grad_weight", grad_weight, z.real_type, {logits.classes, logits.features}, z.input),
-      checked_output("grad_bias", grad_bias, z.real_type, {logits.classes}, z.input));
+      checked_contiguous("kept", kept, z.input.scalar_type(), {examples, classes}, z.input);
+  const Tensor by_tile = z.checked("factors", factors, {examples, kept ? tile_count(z.logits) : 0});
+  const Tensor by_example = z.checked("grad_log_sum", grad_log_sum, {examples});
+  const Tensor picked_ids = checked_contiguous("ids", ids, at::kLong, {examples, -1}, z.input);
+  const Tensor by_id = z.checked("grad_picked", grad_picked, ids.sizes());
+  add_gradients(
+      z.logits,
+      {.kept = read_pointer(weights),
+       .factors = read_pointer(by_tile),
+       .grad_log_sum = read_pointer(by_example),
+       .ids = read_pointer<int64_t>(picked_ids),
+       .width = ids.size(1),
+       .grad_picked = read_pointer(by_id),
+       .add = add,
+       .weighted_rows =
+           checked_output("weighted_rows", weighted_rows, z.real_type, {examples, features}, z.input),
+       .grad_weight = checked_output("grad_weight", grad_weight, z.real_type, {classes, features}, z.input),
+       .grad_bias = checked_output("grad_bias", grad_bias, z.real_type, {classes}, z.input)});
 }
 
 #endif
@@ -120,7 +134,7 @@ TORCH_OPS_KERNELS(m) {
   m.impl("_chunk_sums", &OnLogits<&chunk_sums_op>::call);
 #else
   m.impl("_scan_table", &OnLogits<&scan_table_op>::call);
-  m.impl("_add_kept", &OnLogits<&add_kept_op>::call);
+  m.impl("_add_gradients", &OnLogits<&add_gradients_op>::call);
 #endif
 }
 

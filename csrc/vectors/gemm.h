@@ -113,7 +113,7 @@ class Prefetch {
   }
 
  private:
-  static constexpr int kMostRegions = 10;
+  static constexpr int kMostRegions = 12;
   struct Region {
     uintptr_t start, end;
   } regions_[kMostRegions];

@@ -10,7 +10,7 @@ from .._core.private import is_transformed
 from .._core.registration import Operator, is_traced
 from .logits import INSIDE, Logits, block_size, on_logits, select
 from .product import allocate, multiply_into
-from .table_scan import TableSums, add_kept, cap_slope, kept_dtype, scan
+from .table_scan import TableSums, add_gradients, add_rows, cap_slope, kept_dtype, scan
 
 
 class Gradients:
@@ -54,9 +54,9 @@ class Gradients:
         """Each block rereads the table's gradient, so its weights may take about as much memory as that."""
         classes, features = self.logits.weight.shape
         size = self.logits.dtype().itemsize
-        budget, per_example = 2**24 if self.logits.input.is_cpu else 2**27, 4 * size * (features + 16)
+        budget, per_example = 2**24 if self.logits.input.is_cpu else 2**27, 3 * size * (features + 16)
         if self._keeps:
-            budget = max(budget, classes * features * size)
+            budget = max(budget, classes * features * size + 3 * 2**23)
             per_example += classes * kept_dtype(self.logits).itemsize
         return max(budget // per_example, 16)
 
@@ -83,46 +83,28 @@ class Gradients:
         self,
         rows: slice | Tensor,
         block: Logits,
-        factors: Tensor | None,
+        grad_log_sum: Tensor | None,
         ids: Tensor,
         picked: Tensor,
         grad_picked: Tensor,
     ) -> None:
-        """Adds the last scan's weights times `factors` (n,), and the picked logits' terms, which stay exact."""
+        """Adds the last scan's weights times `grad_log_sum`, and the picked logits' terms."""
         if block.softcap is not None:
             grad_picked = grad_picked * cap_slope(picked, block.softcap)
-        if self._kept is not None:
-            scaled = self._factors if factors is None else self._factors * factors[:, None]
-            add_kept(
-                *block, self._kept, scaled, add=self._has_table, grad_weight=self.weight, grad_bias=self.bias
-            )
-            self._has_table = True
-        weighted_rows = self._weighted_rows if factors is None else self._weighted_rows.mul_(factors[:, None])
-        if len(block.weight):
-            self._add_picked(block, ids.clamp(min=0), grad_picked.masked_fill(ids < 0, 0), weighted_rows)
-        if self._weights_rows:
+        weighted_rows = self._weighted_rows if self._weights_rows else None
+        outputs = dict(weighted_rows=weighted_rows, grad_weight=self.weight, grad_bias=self.bias)
+        add_gradients(
+            *block, self._kept, self._factors, grad_log_sum, ids, grad_picked, add=self._has_table, **outputs
+        )
+        self._has_table = True
+        if weighted_rows is not None:
             self._add_weighted_rows(rows, block, weighted_rows)
-
-    def _add_picked(self, block: Logits, ids: Tensor, grads: Tensor, weighted_rows: Tensor) -> None:
-        if self.bias is not None:
-            _add_rows(self.bias, ids.flatten(), grads.flatten())
-        width = block_size(block.input, block.input.numel())
-        for first in range(0, ids.shape[1], width):
-            classes, values = ids[:, first : first + width].flatten(), grads[:, first : first + width, None]
-            if self._weights_rows:
-                terms = block.weight.index_select(0, classes).view(
-                    len(ids), values.shape[1], block.input.shape[1]
-                )
-                weighted_rows += (terms * values).sum(1)
-            if self.weight is not None:
-                values = values if block.scales is None else values * block.scales[:, None, None]
-                _add_rows(self.weight, classes, (block.input[:, None] * values).flatten(0, 1))
 
     def _add_weighted_rows(self, rows: slice | Tensor, block: Logits, weighted_rows: Tensor) -> None:
         if self.scales is not None:
-            _add_rows(self.scales, rows, (weighted_rows * block.input).sum(1))
+            add_rows(self.scales, rows, (weighted_rows * block.input).sum(1))
         if self.input is not None:
-            _add_rows(
+            add_rows(
                 self.input,
                 rows,
                 weighted_rows if block.scales is None else weighted_rows * block.scales[:, None],
@@ -156,15 +138,6 @@ class Gradients:
             if table is not None and not self._has_table:
                 table.zero_()
         return [grad for grad in (self.input, self.weight, self.bias, self.scales) if grad is not None]
-
-
-def _add_rows(total: Tensor, rows: slice | Tensor, values: Tensor) -> None:
-    if isinstance(rows, slice):
-        total[rows].add_(values)
-    elif total.is_cpu:
-        total.index_add_(0, rows, values)
-    else:  # On a GPU, only this one sums in a fixed order.
-        total.index_put_((rows,), values, accumulate=True)
 
 
 def fake_gradients(logits: Logits, needs: Sequence[bool]) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """The two steps that every loss over a whole table is made of, for one block of examples.
 
 `scan` makes the logits and sums terms over the classes. For a gradient, it also forms a weight for each logit,
-multiplies those by the table, and keeps them. `add_kept` then multiplies the kept weights by the input. That is
+multiplies those by the table, and keeps them. `add_gradients` then multiplies the kept weights by the input. That is
 three products in all, or two if the table is frozen.
 
 The CPU has a kernel for each step. CUDA runs the code here, with ATen's products around `_chunk_sums`.
@@ -15,7 +15,17 @@ from torch import Tensor
 
 from .._core.registration import Kernel
 from .conventions import softplus
-from .logits import INSIDE, OUTSIDE, SCHEMA, Logits, at_classes, by_examples, on_logits, without_classes
+from .logits import (
+    INSIDE,
+    OUTSIDE,
+    SCHEMA,
+    Logits,
+    at_classes,
+    block_size,
+    by_examples,
+    on_logits,
+    without_classes,
+)
 from .product import allocate, has_half_products, multiply_into, product
 
 _FLOAT16_GAIN = 2.0**10  # Keeps small weights out of float16's subnormal range.
@@ -242,7 +252,7 @@ scan = Kernel(
 )
 
 
-def _aten_add_kept(
+def _add_kept(
     logits: Logits,
     kept: Tensor,
     factors: Tensor,
@@ -267,10 +277,53 @@ def _aten_add_kept(
             add_product(grad_weight[classes], kept[:, classes], input * scaled)
 
 
-# Writes or adds the table's gradient, given `scan`'s kept weights and any multiples of its factors.
-add_kept = Kernel(
-    f"_add_kept({SCHEMA}, Tensor kept, Tensor factors, bool add, Tensor(a!)? grad_weight,"
-    " Tensor(b!)? grad_bias) -> ()",
+def _aten_add_gradients(
+    logits: Logits,
+    kept: Tensor | None,
+    factors: Tensor,
+    grad_log_sum: Tensor | None,
+    ids: Tensor,
+    grad_picked: Tensor,
+    add: bool,
+    weighted_rows: Tensor | None,
+    grad_weight: Tensor | None,
+    grad_bias: Tensor | None,
+) -> None:
+    if grad_log_sum is not None:
+        factors = factors * grad_log_sum[:, None]
+        if weighted_rows is not None:
+            weighted_rows *= grad_log_sum[:, None]
+    if not len(logits.weight):
+        return
+    if kept is not None:
+        _add_kept(logits, kept, factors, add, grad_weight, grad_bias)
+    ids, grad_picked = ids.clamp(min=0), grad_picked.masked_fill(ids < 0, 0)
+    if grad_bias is not None:
+        add_rows(grad_bias, ids.flatten(), grad_picked.flatten())
+    input, width = logits.input.to(logits.operands), block_size(logits.input, logits.input.numel())
+    for first in range(0, ids.shape[1], width):
+        classes, grads = ids[:, first : first + width], grad_picked[:, first : first + width, None]
+        if weighted_rows is not None:
+            weighted_rows += (logits.weight[classes] * grads).sum(1)
+        if grad_weight is not None:
+            grads = grads if logits.scales is None else grads * logits.scales[:, None, None]
+            add_rows(grad_weight, classes.flatten(), (input[:, None] * grads).flatten(0, 1))
+
+
+def add_rows(total: Tensor, rows: slice | Tensor, values: Tensor) -> None:
+    if isinstance(rows, slice):
+        total[rows].add_(values)
+    elif total.is_cpu:
+        total.index_add_(0, rows, values)
+    else:  # On a GPU, only this one sums in a fixed order.
+        total.index_put_((rows,), values, accumulate=True)
+
+
+# Takes `scan`'s results times `grad_log_sum`, and the picked logits' terms, which are never rounded to a half.
+# It completes the weighted rows in place, and writes or adds the table's gradients.
+add_gradients = Kernel(
+    f"_add_gradients({SCHEMA}, Tensor? kept, Tensor factors, Tensor? grad_log_sum, Tensor ids, Tensor grad_picked,"
+    " bool add, Tensor(a!)? weighted_rows, Tensor(b!)? grad_weight, Tensor(c!)? grad_bias) -> ()",
     fake=lambda *_: None,
-    aten=on_logits(_aten_add_kept),
+    aten=on_logits(_aten_add_gradients),
 )
