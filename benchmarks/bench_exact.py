@@ -1,6 +1,5 @@
 """The exact softmax, and the other passes over a whole table."""
 
-import contextlib
 import importlib.util
 from collections.abc import Callable
 from functools import partial
@@ -25,6 +24,7 @@ from .harness import (
     report_at_most,
     wanted,
 )
+from .harness import _seconds as seconds_of
 
 # (N, D, V), and the targets in float32 and in halves. The last two are odd shapes between the others.
 SHAPES = {
@@ -74,10 +74,10 @@ def fastest(calls: dict[str, Call]) -> dict[str, Call]:
     """The best of a baseline's settings, by one run of each after a first."""
     if len(calls) < 2:
         return calls
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, Settings, "seconds", Settings.seconds)
-        Settings.seconds = 0
-        times = medians(calls)
+    times = {}
+    for name, call in calls.items():
+        call()
+        times[name] = seconds_of(call)
     best = min(times, key=times.__getitem__)
     return {best: calls[best]}
 

@@ -20,6 +20,7 @@ from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.linear_log_probs import linear_log_probs
 from .ops.sampled_logits import sampled_logits
 from .ops.sampled_loss import nce_loss, negative_sampling_loss, sampled_sigmoid_loss, sampled_softmax_loss
+from .ops.topk_index import TopKIndex
 from .ops.topk_logits import topk_logits
 from .rnn import GRU, GRUCell, GRUUnit, convert, gru_unit, to_torch
 from .sampling import Candidates, InBatchSampler, LogUniformSampler, Sampler, UniformSampler, UnigramSampler
@@ -52,6 +53,7 @@ __all__ = [
     "SampledSigmoid",
     "SampledSoftmax",
     "Sampler",
+    "TopKIndex",
     "Tree",
     "UniformSampler",
     "UnigramSampler",

@@ -20,7 +20,21 @@ struct TopRequest {
 // it sets gave_up[n], and leaves that example's results undefined.
 void tree_topk(Table table, TreeDescent tree, const void* input, TopRequest request, bool* gave_up);
 
-// `log_sums` (examples,), if not null, gets the log-sum-exp of all logits, the excluded ones included.
-void topk_logits(const Logits& logits, int64_t k, void* values, int64_t* classes, void* log_sums);
+// A float32 table as bytes, for a bound on its logits. See torch_ops/ops/topk_index.py.
+constexpr int64_t kCodePanel = 64;
+struct TableCodes {
+  const int32_t* codes;    // (panels, words, kCodePanel): four neighbouring features of one row each
+  int64_t words;           // ceil(features / 4)
+  const BFloat16* bounds;  // (3, panels * kCodePanel)
+  const float *centre, *column_scales;
+};
+// Without wide vectors, bytes are multiplied more slowly than floats, and gain only where memory is the
+// limit.
+bool codes_are_faster(int64_t examples);
+
+// `log_sums` (examples,), if not null, gets the log-sum-exp of all logits, the excluded ones included. Or
+// `codes` may be given, for float32 logits without scales, a cap or unit rows.
+void topk_logits(const Logits& logits, int64_t k, void* values, int64_t* classes, void* log_sums,
+                 const TableCodes* codes = nullptr);
 
 }  // namespace torch_ops

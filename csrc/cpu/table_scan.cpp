@@ -70,11 +70,12 @@ class Scan {
     P* const weights = out_.weighted_rows || out_.kept ? buffer.reserve(kChunkExamples * width) : nullptr;
     P* const kept = static_cast<P*>(out_.kept);
     gemm::Factor<P> rows;
+    const bool packs_rows = row_size_ && part.examples > gemm::kTileRows;
 
     for (int64_t tile = part.first_tile; tile < part.end_tile; ++tile) {
       const int64_t first = tile * width, count = std::min(width, logits_.classes - first);
       tiles.load(tile);
-      if (row_size_) rows.set(tiles.rows(), count, row_size_);
+      if (packs_rows) rows.set(tiles.rows(), count, row_size_);
       for (int64_t chunk = 0; chunk < chunks; ++chunk) {
         const int64_t start = chunk * kChunkExamples, size = std::min(kChunkExamples, part.examples - start);
         gemm::Prefetch before_logits, before_rows;
@@ -117,9 +118,13 @@ class Scan {
                            std::copy_n(own + j, classes, kept + place);
                          });
         }
-        if (row_size_)
-          rows.multiply(size, {weights, width}, weighted_rows + start * row_size_, row_size_, /*add=*/true,
-                        &before_rows);
+        A* const totals = weighted_rows + start * row_size_;
+        if (packs_rows) {
+          rows.multiply(size, {weights, width}, totals, row_size_, /*add=*/true, &before_rows);
+        } else if (row_size_) {
+          gemm::multiply<P>(size, row_size_, count, {weights, width}, tiles.rows(), totals, row_size_,
+                            /*add=*/true);
+        }
       }
     }
   }

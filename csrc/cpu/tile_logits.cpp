@@ -15,20 +15,19 @@ struct Peak {
     positive_sum += simd::maximum(simd::Vec<A>{}, values);
   }
   SIMD_INLINE A result() const {
-    bool has_nan = false;
-    simd::for_each_lane(positive_sum != positive_sum, [&](int) { has_nan = true; });
-    return has_nan ? A(NAN) : simd::max(greatest);
+    return simd::lane_bits(positive_sum != positive_sum) ? A(NAN) : simd::max(greatest);
   }
 };
 
 }  // namespace
 
-int64_t tuned(const char* name, int64_t fallback) {  // TUNING
-  const char* value = getenv(name);
-  return value ? atoll(value) : fallback;
+int64_t tile_width(const Logits& logits) {
+  const int64_t size = gemm::size_of(product_dtype(logits.operands));
+  const int64_t class_bytes = logits.features * size + kChunkExamples * (size + 4);
+  int64_t width = 8 * kStripClasses;
+  while (width > 2 * kStripClasses && width * class_bytes > 440 << 10) width /= 2;
+  return width;
 }
-
-int64_t tile_width(int64_t row_bytes) { return tuned("TW", row_bytes <= 640 ? 384 : 192); }
 
 Schedule::Schedule(const Logits& logits, int64_t state_bytes)
     : Schedule(logits.examples, ceil_div(logits.classes, tile_width(logits)),
@@ -40,8 +39,7 @@ Schedule::Schedule(int64_t examples, int64_t tiles, int64_t tile_work, int64_t s
   constexpr int64_t kLoadCost = 16;  // Bringing a tile in costs as much as so many examples.
   const double work = double(examples + kLoadCost) * tiles * tile_work;
   const int64_t threads = std::clamp<double>(work / (1 << 20), 1, thread_count());
-  const int64_t tallest =
-      std::clamp<int64_t>(kBudget / threads / (state_bytes + 1), kChunkExamples, tuned("TH", 1024));
+  const int64_t tallest = std::clamp<int64_t>(kBudget / threads / (state_bytes + 1), kChunkExamples, 1024);
   double least_cost = INFINITY;
   for (int64_t ranges = 1; examples > 0 && ranges <= std::clamp<int64_t>(tiles, 1, threads); ++ranges) {
     const int64_t groups = std::min(threads / ranges, examples), waves = ceil_div(examples, groups * tallest);
@@ -133,7 +131,7 @@ void Tiles<P>::prepare(const int64_t* ids) {
   } else {
     for (int64_t j = 0; j < count_; ++j) biases[j] = bias[class_of(j)];
   }
-  std::fill(biases + count_, biases + width_, A(-INFINITY));
+  std::fill(biases + count_, biases + ceil_div(count_, kStripClasses) * kStripClasses, A(-INFINITY));
 
   for (int64_t j = 0; logits_.unit_rows && j < count_; j += simd::kLanes<A>) {
     simd::Vec<A> squares[simd::kLanes<A>] = {};

@@ -15,12 +15,9 @@ namespace torch_ops {
 // The examples whose logits for a tile exist at once.
 constexpr int64_t kChunkExamples = 8 * gemm::kTileRows;
 
-// The classes in a tile: as many as leave its rows in the second-level cache. A multiple of kStripClasses.
+// The classes in a tile: as many as keep it in the second-level cache, in an even number of strips.
 constexpr int64_t kStripClasses = 96;
-int64_t tile_width(int64_t row_bytes);
-inline int64_t tile_width(const Logits& logits) {
-  return tile_width(logits.features * gemm::size_of(product_dtype(logits.operands)));
-}
+int64_t tile_width(const Logits& logits);
 
 // One thread's work: some examples with some tiles. Example `first_example + i` has state number `slot + i`.
 struct Part {

@@ -1,23 +1,11 @@
 #include "cpu/running_total.h"
 
-#include "cpu/best_classes.h"
+#include "cpu/topk_index.h"
 
 namespace torch_ops {
-namespace {
 
-template <class A>
-SIMD_INLINE void offer_row(const LogitRow<A>& row, BestClasses<A>& best) {
-  if (row.peak <= best.floor()) return;
-  if (row.peak != row.peak) return best.offer(row.peak, -1);
-  row.for_each_vector([&](int64_t j, simd::Vec<A> logits) SIMD_LAMBDA {
-    simd::for_each_lane(logits > best.floor(),
-                        [&](int lane) { best.offer(row.values[j + lane], row.first + j + lane); });
-  });
-}
-
-}  // namespace
-
-void topk_logits(const Logits& logits, int64_t k, void* values, int64_t* classes, void* log_sums) {
+void topk_logits(const Logits& logits, int64_t k, void* values, int64_t* classes, void* log_sums,
+                 const TableCodes* codes) {
   const TopRequest request{.examples = logits.examples,
                            .k = k,
                            .exclude = logits.exclude,
@@ -35,6 +23,10 @@ void topk_logits(const Logits& logits, int64_t k, void* values, int64_t* classes
       for (int64_t i = 0; i < part.examples; ++i) {
         best[part.slot + i].start(request, part.first_example + i);
         totals[part.slot + i] = {};
+      }
+      if constexpr (std::is_same_v<P, float>) {
+        if (codes && codes_are_faster(logits.examples))
+          return search_codes(logits, *codes, part, &best[part.slot]);
       }
       Tiles<P>(logits).for_each_row(part, [&](int64_t i, const LogitRow<A>& row) {
         offer_row(row, best[part.slot + i]);

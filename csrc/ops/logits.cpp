@@ -66,6 +66,27 @@ std::tuple<Tensor, Tensor, Tensor> topk_logits_op(const LogitTensors& z, int64_t
   return {values, classes, log_sums};
 }
 
+std::tuple<Tensor, Tensor> search_codes_op(const LogitTensors& z, int64_t k, const Tensor& codes,
+                                           const Tensor& bounds, const Tensor& centre,
+                                           const Tensor& column_scales) {
+  const Logits& logits = z.logits;
+  TORCH_CHECK_VALUE(logits.operands == Dtype::float32 && logits.weight.dtype == Dtype::float32 &&
+                        logits.features <= 1 << 16 && !logits.scales && logits.softcap == 0 &&
+                        !logits.unit_rows,
+                    "codes serve only the plain logits of a float32 table");
+  const int64_t panels = ceil_div(logits.classes, kCodePanel), words = ceil_div(logits.features, 4);
+  const Tensor bytes = checked_contiguous("codes", codes, at::kInt, {panels, words, kCodePanel}, z.input);
+  const Tensor by_row =
+      checked_contiguous("bounds", bounds, at::kBFloat16, {3, panels * kCodePanel}, z.input);
+  const Tensor shifts = z.checked("centre", centre, {logits.features}),
+               scales = z.checked("column_scales", column_scales, {logits.features});
+  const TableCodes table{read_pointer<int32_t>(bytes), words, read_pointer<BFloat16>(by_row),
+                         read_pointer<float>(shifts), read_pointer<float>(scales)};
+  const Tensor values = z.reals({logits.examples, k}), classes = allocate(values.sizes(), at::kLong, z.input);
+  topk_logits(logits, k, write_pointer(values), write_pointer<int64_t>(classes), nullptr, &table);
+  return {values, classes};
+}
+
 std::tuple<Tensor, Tensor> rank_counts_op(const LogitTensors& z, const Tensor& target,
                                           const OptionalTensor& thresholds) {
   const int64_t examples = z.logits.examples;
@@ -94,6 +115,7 @@ Tensor quantile_classes_op(const LogitTensors& z, const Tensor& points) {
 TORCH_OPS_KERNELS(m) {
   m.impl("_all_logits", &OnLogits<&all_logits_op>::call);
   m.impl("_topk_logits", &OnLogits<&topk_logits_op>::call);
+  m.impl("_search_codes", &OnLogits<&search_codes_op>::call);
   m.impl("_rank_counts", &OnLogits<&rank_counts_op>::call);
   m.impl("_quantile_classes", &OnLogits<&quantile_classes_op>::call);
 }

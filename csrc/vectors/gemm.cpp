@@ -88,6 +88,10 @@ void tile(int64_t words, const Matrix<T>& a, const Word<T>* b, int64_t b_stride,
   SIMD_UNROLLED for (int i = 0; i < Rows; ++i) {
     SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) sums[i][v] = Words<T>{};
   }
+  // A deep tile has time to fetch its part of C, which may have come from memory.
+  for (int i = 0; words >= 96 && i < Rows; ++i) {
+    SIMD_UNROLLED for (int v = 0; v < Vectors; ++v) __builtin_prefetch(c + i * c_stride + v * kLanes<T>, 1);
+  }
   const T* column = a.data;
   const int64_t row_stride = a.row_stride, column_stride = a.column_stride;
   const auto add_product = [&](Words<T>(&sums)[Rows][Vectors]) SIMD_LAMBDA {
@@ -149,15 +153,23 @@ void write_words(Matrix<T> b, int64_t k, int64_t n, Word<T>* target, int64_t str
   }
   for (int64_t column = 0; column < n; column += kLanes<T>, target += kLanes<T>) {
     const int columns = std::min<int64_t>(n - column, kLanes<T>);
-    for (int64_t p = 0; p < k && b.row_stride == 1; p += kSquareDepth) {
-      const int depth = std::min<int64_t>(k - p, kSquareDepth);
+    const auto write_square = [&](int64_t p, int depth, int columns) SIMD_LAMBDA {
       Words<T> square[kLanes<T>];
-      SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
-        square[j] = j < columns ? load_along_depth(b.from(p, column + j).data, depth) : Words<T>{};
+      const T* source = b.data + p + column * b.column_stride;
+      SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j, source += j < columns ? b.column_stride : 0) {
+        square[j] = j < columns ? load_along_depth(source, depth) : Words<T>{};
       }
       simd::transpose(square);
+      Word<T>* words = target + p / kPerWord<T> * stride;
       SIMD_UNROLLED for (int i = 0; i < kLanes<T>; ++i) {
-        if (i * kPerWord<T> < depth) simd::store(target + (p / kPerWord<T> + i) * stride, square[i]);
+        if (i * kPerWord<T> < depth) simd::store(words + i * stride, square[i]);
+      }
+    };
+    for (int64_t p = 0; p < k && b.row_stride == 1; p += kSquareDepth) {
+      if (columns == kLanes<T> && p + kSquareDepth <= k) {
+        write_square(p, kSquareDepth, kLanes<T>);
+      } else {
+        write_square(p, std::min<int64_t>(k - p, kSquareDepth), columns);
       }
     }
     for (int64_t p = 0; p < k && b.row_stride != 1; ++p) {
@@ -328,21 +340,27 @@ template <class T>
 void multiply_by_dots(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Acc<T>* c, int64_t c_stride,
                       bool add) {
   constexpr int kStep = kLanes<T> * kPerWord<T>;
+  constexpr int kTogether = std::min(kLanes<T>, 4);  // With more at once, memory is no longer read in order.
   for (int64_t column = 0; column < n; column += kLanes<T>) {
     const int columns = std::min<int64_t>(n - column, kLanes<T>);
     for (int64_t row = 0; row < m; ++row) {
       Words<T> sums[kLanes<T>];
-      SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j) sums[j] = Words<T>{};
-      const auto add_products = [&](int64_t p, int depth) SIMD_LAMBDA {
-        const Words<T> factors = load_along_depth(a.from(row, p).data, depth);
-        SIMD_UNROLLED for (int j = 0; j < kLanes<T>; ++j) {
-          const T* source = b.from(p, column + std::min(j, columns - 1)).data;
-          accumulate<T>(sums[j], factors, load_along_depth(source, depth));
+      SIMD_UNROLLED for (int group = 0; group < kLanes<T>; group += kTogether) {
+        const T* sources[kTogether];
+        SIMD_UNROLLED for (int j = 0; j < kTogether; ++j) {
+          sums[group + j] = Words<T>{};
+          sources[j] = b.from(0, column + std::min(group + j, columns - 1)).data;
         }
-      };
-      int64_t p = 0;
-      for (; p + kStep <= k; p += kStep) add_products(p, kStep);
-      if (p < k) add_products(p, k - p);
+        const auto add_products = [&](int64_t p, int depth) SIMD_LAMBDA {
+          const Words<T> factors = load_along_depth(a.data + row * a.row_stride + p, depth);
+          SIMD_UNROLLED for (int j = 0; j < kTogether; ++j) {
+            accumulate<T>(sums[group + j], factors, load_along_depth(sources[j] + p, depth));
+          }
+        };
+        int64_t p = 0;
+        for (; p + kStep <= k; p += kStep) add_products(p, kStep);
+        if (p < k) add_products(p, k - p);
+      }
       Acc<T>* target = c + row * c_stride + column;
       const Words<T> totals = simd::sum_each(sums);
       simd::store(target, add ? totals + simd::load(target, columns) : totals, columns);

@@ -213,9 +213,9 @@ SIMD_INLINE void copy(const T* source, T* target) {
     write(target + i, read<Vec<int32_t>>(source + i, kLanes<int32_t>), kLanes<int32_t>);
 }
 
-// Calls visit(lane) for the lanes in which a comparison holds, in order.
-template <class Mask, class Visit>
-SIMD_INLINE void for_each_lane(Mask holds, Visit visit) {
+// A bit for each lane in which a comparison holds.
+template <class Mask>
+SIMD_INLINE uint32_t lane_bits(Mask holds) {
   [[maybe_unused]] constexpr bool kIsNarrow = sizeof(Element<Mask>) == 4;
 #if defined(__AVX512F__)
   uint32_t bits = kIsNarrow ? _mm512_movepi32_mask(__m512i(holds)) : _mm512_movepi64_mask(__m512i(holds));
@@ -225,7 +225,22 @@ SIMD_INLINE void for_each_lane(Mask holds, Visit visit) {
   uint32_t bits = 0;
   for (int lane = 0; lane < kLanes<Element<Mask>>; ++lane) bits |= holds[lane] & (1 << lane);
 #endif
-  for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
+  return bits;
+}
+
+// Those that are above `limit`, or where either is NaN.
+SIMD_INLINE uint32_t lanes_not_at_most(Vec<float> values, float limit) {
+#ifdef __AVX512F__
+  return _mm512_cmp_ps_mask(values, broadcast(limit), _CMP_NLE_UQ);
+#else
+  return lane_bits(~(values <= limit));
+#endif
+}
+
+// Calls visit(lane) for the lanes in which a comparison holds, in order.
+template <class Mask, class Visit>
+SIMD_INLINE void for_each_lane(Mask holds, Visit visit) {
+  for (uint32_t bits = lane_bits(holds); bits; bits &= bits - 1) visit(__builtin_ctz(bits));
 }
 
 // Combines the lanes pairwise, in a fixed order.

@@ -229,7 +229,8 @@ def _losses_and_gradients(
 ) -> list[Tensor]:
     """Each example's loss, and then the needed gradients of their sum times `factors`."""
     gradients, wanted = Gradients(logits, needs), _wanted(label_smoothing)
-    losses, spread = factors.new_zeros(factors.shape), factors.new_zeros(factors.shape)
+    losses = factors.new_zeros(factors.shape)
+    spread = factors.new_zeros(len(factors) if label_smoothing else 0)
     all_weights = None if class_weights is None else _target_weights(class_weights, target)
     # Smoothing's gradient is an outer product, unless a cap or exclusions make it differ from logit to logit.
     scans_twice = label_smoothing and (logits.softcap is not None or logits.exclude is not None)
@@ -261,7 +262,7 @@ def _losses_and_gradients(
         gradients.add(rows, block, None if scans_twice else grad_log_sum, ids, sums.picked, grad_own[:, None])
     if label_smoothing and not scans_twice and any(needs):
         gradients.add_outer(spread, class_weights)
-    return [losses.masked_fill_(target < 0, 0), *gradients.results()]
+    return [losses if losses.is_cpu else losses.masked_fill_(target < 0, 0), *gradients.results()]
 
 
 _ARGUMENTS = (

@@ -21,6 +21,7 @@ from .product import operand_dtype, product
 # A class with this bias is outside the model. It is finite, so that derivatives are never NaN.
 OUTSIDE = -1e30
 INSIDE = -1e29  # Only a logit above this counts.
+ALL = slice(None)  # As the rows to `select`, it costs nothing.
 
 # The first arguments of every operator on `Logits`. `csrc/ops/logits.h` takes them apart.
 SCHEMA = (
@@ -85,10 +86,13 @@ class Logits(NamedTuple):
         return self.input, self.weight, self.bias, self.scales
 
     def needs_gradient(self) -> bool:
-        tensors = self.differentiable()
-        return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+        return torch.is_grad_enabled() and any(
+            t is not None and t.requires_grad for t in self.differentiable()
+        )
 
     def detached(self) -> "Logits":
+        if not (self.needs_gradient() or is_transformed()):
+            return self
         input, weight, bias, scales = self.differentiable()
         return self._replace(
             input=input.detach(),
@@ -99,6 +103,8 @@ class Logits(NamedTuple):
 
     def examples(self, rows: slice | Tensor) -> "Logits":
         """Those of some examples."""
+        if rows is ALL:
+            return self
         return self._replace(
             input=select(self.input, rows),
             scales=None if self.scales is None else select(self.scales, rows),
@@ -142,6 +148,8 @@ class Logits(NamedTuple):
 
 
 def select(tensor: Tensor, rows: slice | Tensor) -> Tensor:
+    if rows is ALL:
+        return tensor
     return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
 
 
@@ -208,7 +216,7 @@ def by_examples(function: Callable[..., Any], logits: Logits, *per_example: Tens
 
 def dense_logits(logits: Logits) -> Tensor:
     """(N, V), before any is excluded, and differentiable to any order."""
-    return logits.finished(logits.products(slice(None)), slice(None))
+    return logits.finished(logits.products(ALL), ALL)
 
 
 def _aten_all_logits(logits: Logits) -> Tensor:

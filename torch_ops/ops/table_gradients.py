@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.private import is_transformed
 from .._core.registration import Operator, is_traced
-from .logits import INSIDE, Logits, block_size, on_logits, select
+from .logits import ALL, INSIDE, Logits, block_size, on_logits, select
 from .product import allocate, multiply_into
 from .table_scan import TableSums, add_gradients, add_rows, cap_slope, kept_dtype, scan
 
@@ -44,7 +44,7 @@ class Gradients:
             part = slice(
                 -(-count * index // blocks), -(-count * (index + 1) // blocks)
             )  # The first is tallest.
-            rows = part if order is None else order[part]
+            rows = order[part] if order is not None else part if blocks > 1 else ALL
             block = logits.examples(rows)
             if not counted.is_cpu:  # Counting them would wait for the device.
                 block = block._replace(input=block.input.masked_fill(~counted[part, None], 0))
