@@ -3,6 +3,7 @@
 To add an operator, add a function of (N, D, V) to `STEPS`, and its counts to `tests/test_launches.py`.
 """
 
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -129,6 +130,7 @@ def main() -> None:
 
 if __name__ == "__main__":
     Settings.dtype, Settings.only = getattr(torch, sys.argv[1]), sys.argv[2]
+    del os.environ["LD_PRELOAD"]  # The sanitizer is loaded by now, and nvcc crashes under it.
     instrumented.install()
     torch.manual_seed(0)
     report()

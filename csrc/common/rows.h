@@ -139,9 +139,9 @@ int64_t sorting_workspace(const GradientTerms& terms, Dtype dtype);
 void sort_terms(const GradientTerms& terms, const SortedTerms& sorted);
 void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRows result);
 
-// Two things that the CPU finds out, and that CUDA could only by waiting for the device. There, the first
-// gives a slot to each term, and the second gives `is_promised`.
-int64_t slots_without_waiting(const GradientTerms& terms, const SortedTerms& sorted);
+// Two things that the CPU knows at once, and CUDA only by waiting for the device. There, the first gives -1,
+// and the second `is_promised`.
+int64_t touched_rows_if_known(const SortedTerms& sorted);
 bool ascend_strictly(const int64_t* ids, int64_t count, int64_t table_rows, bool is_promised);
 
 }  // namespace torch_ops

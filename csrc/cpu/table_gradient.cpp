@@ -234,9 +234,7 @@ void sort_terms(const GradientTerms& terms, const SortedTerms& sorted) {
   space.starts[space.touched] = parts.back().end;
 }
 
-int64_t slots_without_waiting(const GradientTerms& terms, const SortedTerms& sorted) {
-  return Workspace(terms, sorted).touched;
-}
+int64_t touched_rows_if_known(const SortedTerms& sorted) { return *sorted.workspace; }
 
 bool ascend_strictly(const int64_t* ids, int64_t count, int64_t table_rows, bool) {
   bool ascends = true;

@@ -19,6 +19,10 @@ struct VectorAccess {
   }
   template <class T>
   SIMD_INLINE auto rounded(simd::Vec<simd::Wide<T>> values) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {  // A NaN may come out as anything, but is compared with one.
+      const auto bits = simd::Vec<uint32_t>(values);
+      return simd::Vec<float>((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000);
+    }
     T narrow[simd::kLanes<simd::Wide<T>>];
     simd::store(narrow, values);
     return simd::load(narrow);

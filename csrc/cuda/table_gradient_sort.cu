@@ -162,7 +162,7 @@ void sort_terms(const GradientTerms& terms, const SortedTerms& sorted) {
   launch(number_rows_kernel, {1, kBlock, kWarps * sizeof(unsigned)}, space);
 }
 
-int64_t slots_without_waiting(const GradientTerms& terms, const SortedTerms&) { return terms.count(); }
+int64_t touched_rows_if_known(const SortedTerms&) { return -1; }
 
 bool ascend_strictly(const int64_t*, int64_t, int64_t, bool is_promised) { return is_promised; }
 

@@ -48,7 +48,8 @@ std::tuple<Tensor, Tensor> table_gradient(const GradientTerms& terms, const Tens
                     "invalid table shape");
   SortedTerms sorted(terms, layout.table_rows, layout.sparse);
   const Tensor workspace = sort_in_workspace(terms, sorted, layout.type, here);
-  const int64_t slots = layout.sparse ? workspace[0].item<int64_t>() : layout.table_rows;
+  int64_t slots = layout.sparse ? touched_rows_if_known(sorted) : layout.table_rows;
+  if (slots < 0) slots = workspace[0].item<int64_t>();
 
   const auto bias_shape = [&](int64_t rows) {
     return layout.bias_dim == 2 ? at::DimVector{rows, 1} : at::DimVector{layout.bias_dim ? rows : 0};
@@ -161,7 +162,7 @@ std::vector<Tensor> summed_rows_op(const Tensor& values, const Tensor& indices, 
   SortedTerms sorted(terms, table_rows, /*is_sparse=*/true);
   const Tensor workspace = sort_in_workspace(terms, sorted, type, values);
   at::DimVector shape(values.sizes());
-  shape[0] = slots_without_waiting(terms, sorted);
+  if (const int64_t touched = touched_rows_if_known(sorted); touched >= 0) shape[0] = touched;
   const Tensor sums = allocate_own(shape, type, values),
                summed_ids = allocate_own({1, shape[0]}, at::kLong, values);
   sum_terms(terms, sorted,

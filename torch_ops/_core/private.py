@@ -4,6 +4,7 @@ Names are looked up when they are used, so that a rename spoils one feature and 
 `tests/test_private.py` fails when the meaning of one changes.
 """
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -25,10 +26,14 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+@functools.cache
+def _vmap_mode() -> Any:
+    return torch._C._parse_dispatch_key("VmapMode")
+
+
 def has_batched_gradients() -> bool:
     """Whether the older vmap is running, which `is_grads_batched` and vectorised Jacobians use."""
-    key: Any = torch._C._parse_dispatch_key("VmapMode")
-    return torch._C._dispatch_tls_is_dispatch_key_included(key)
+    return torch._C._dispatch_tls_is_dispatch_key_included(_vmap_mode())
 
 
 def is_symbolic(tensor: Tensor) -> bool:
