@@ -15,7 +15,7 @@ from tests.contract import (
     cotangent,
 )
 from torch_ops import optim, use_backend
-from torch_ops.bucketize import EmbeddingBags, embedding_bags
+from torch_ops import EmbeddingBags, embedding_bags
 
 SIZES = [4, 1, 6]
 OFFSETS = [0, 4, 5, 11]
@@ -91,7 +91,7 @@ def one_bag_at_a_time(ids, weight, sizes, lengths, mode, id_weights):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("width", [1, 16, 24, 50, 64, 113, 300])
+@pytest.mark.parametrize("width", [1, 16, 24, 50, 64, 90, 113, 300])
 def test_matches_a_loop_over_bags(device, width):
     sizes, dtype = [3, 0, 2500 if width == 64 else 40, 9], FLOATS[width % 7 % 4]
     mode, sparse = "mean" if width % 3 else "sum", width < 60
@@ -106,6 +106,10 @@ def test_matches_a_loop_over_bags(device, width):
     options = dict(mode=mode, id_weights=leaves[1], sparse=sparse)
     output = embedding_bags(ids.int().to(device), leaves[0], offsets, lengths.to(device), **options)
     assert_accurate(output, expected)
+    with torch.no_grad():
+        assert_identical(
+            embedding_bags(ids.to(device), leaves[0], offsets, lengths.to(device), **options), output
+        )
     grads = torch.autograd.grad(output, leaves, cotangent(output))
     assert grads[0].is_sparse == sparse
     for grad, wanted in zip(grads, torch.autograd.grad(expected, exact, cotangent(expected))):

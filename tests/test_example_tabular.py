@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -28,18 +29,52 @@ def run(example, monkeypatch, capsys):
 
 
 def test_default_data(run):
-    scores = run("--steps", 20)
-    assert list(scores) == ["standardised", "bucketed", "interpolated"]
+    scores = run("--epochs", 3)
+    assert list(scores) == ["embeddings", "boosting"]
     assert min(scores.values()) > 0.98
 
 
-def test_buckets_learn_what_a_line_cannot(run, tmp_path):
-    values = np.random.default_rng(0).normal(size=600)
-    rows = [f"{x:.4f},text,{'none' if abs(x) < 0.7 else 'some'}" for x in values] + [",text,some"] * 20
-    (path := tmp_path / "band.csv").write_text("\n".join(["x,note,label", *rows]))
-    scores = run("--csv", path, "--label", "label", "--steps", 30)
-    assert scores["standardised"] < 0.7
-    assert min(scores["bucketed"], scores["interpolated"]) > 0.98
+def write_clicks(path, columns, spell=str):
+    """A click needs both a liked colour and a middling size. Each row has a note of its own."""
+    random = np.random.default_rng(0)
+    cells = dict(
+        size=random.normal(size=600).round(3),
+        colour=random.choice(["red", "green", "blue", "grey"], 600),
+        note=[f"note {row}" for row in range(600)],
+    )
+    is_liked = np.isin(cells["colour"], ["red", "blue"])
+    cells["code"] = 2 * random.integers(40, size=600) + is_liked
+    cells["click"] = is_liked & (abs(cells["size"]) < 0.9 if "size" in columns else True)
+    rows = zip(*(cells[name] for name in [*columns, "click"]))
+    lines = [
+        ",".join(spell(cell) if row % 2 else str(cell) for cell in line) for row, line in enumerate(rows)
+    ]
+    path.write_text("\n".join([",".join([*columns, "click"]), *lines]))
+    return "--csv", path, "--label", "click", "--epochs", 6
+
+
+def test_learns_from_numbers_and_texts_whatever_their_case(run, tmp_path):
+    path, columns = tmp_path / "clicks.csv", ["size", "colour", "note"]
+    scores = run(*write_clicks(path, columns))
+    assert scores["embeddings"] > 0.98
+    assert run(*write_clicks(path, columns, lambda cell: f" {cell}".upper())) == scores
+
+
+def test_numbers_can_be_ids(run, tmp_path):
+    options = *write_clicks(tmp_path / "clicks.csv", ["code"]), "--buckets", 4
+    assert run(*options)["embeddings"] < 0.7
+    assert run(*options, "--categorical", "Code")["embeddings"] > 0.98
+
+
+def test_new_rare_and_missing_values_have_rows_of_their_own(example):
+    texts = pd.DataFrame({"city": ["b", "a", "a", "b", "a", "rare", None, "new", "b"]})
+    ids, sizes = example("tabular").text_ids(texts, train=np.arange(7))
+    assert ids[:, 0].tolist() == [3, 2, 2, 3, 2, 0, 1, 0, 3] and sizes == [4]
+
+
+def test_the_smallest_table(run, tmp_path):
+    (path := tmp_path / "table.csv").write_text("x,t,y\n" + "1,p,a\n2,q,b\n" * 5)
+    assert run("--csv", path, "--label", "y", "--epochs", 1)["embeddings"] == 1
 
 
 @pytest.mark.parametrize(
@@ -93,8 +128,7 @@ ROWS = b"1,a\n2,b\n" * 5
         (b"x,y\n" + ROWS + b"3,c\n", "line 12: class 'c' .* has 1 rows"),
         (b"x,y\n1,a\n2,a\n", "two classes"),
         (b"x,y\n1,\n", "two classes"),
-        (b"x,y\n" + b"p,a\nq,b\n" * 5, "no numeric column"),
-        (b"x,y\n" + b",a\n,b\n" * 5, "no numeric column"),
+        (b"x,y\n" + b",a\n,b\n" * 5, "no column with values"),
     ],
 )
 def test_a_file_that_cannot_be_used_names_the_cause(run, tmp_path, content, message):

@@ -34,13 +34,16 @@ struct ColumnIds {
                          "offsets must ascend within the table");
   }
 
-  HOST_DEVICE void check_bag(const Bags& bags, int64_t bag) const {
+  // False if the fault lies with an earlier bag, which reports it.
+  HOST_DEVICE bool check_bag(const Bags& bags, int64_t bag) const {
     const int64_t begin = bags.begin(bag), end = bags.end(bag);
+    if (begin < 0 || begin > bags.terms) return false;
     const bool fits = bag + 1 < bags.count ? end <= bags.terms : end == bags.terms;
     TORCH_OPS_CHECK_BAGS(
-        0 <= begin && begin <= end && fits,
+        begin <= end && fits,
         raise_bad_length(int64_t(uint64_t(end) - uint64_t(begin)), end, bags.terms, bag % columns),
         "lengths must not be negative, and must add up to the number of ids");
+    return true;
   }
 
   // Every `step`-th of a checked bag's terms from `begin` on.

@@ -3,6 +3,8 @@
 
 #include "vectors/simd.h"
 
+#include <array>
+
 namespace torch_ops {
 namespace {
 
@@ -47,18 +49,13 @@ void sum_columns(const BagSums sums, int64_t begin, int64_t end, int64_t offset,
   }
 }
 
-template <class T>
-void sum_all_columns(const BagSums& sums, int64_t begin, int64_t end) {
-  constexpr int kLanes = simd::kLanes<Acc<T>>;
-  constexpr decltype(&sum_columns<T, 1>) kByVectors[] = {sum_columns<T, 1>, sum_columns<T, 2>,
-                                                         sum_columns<T, 3>, sum_columns<T, 4>};
-  for (int64_t offset = 0; offset < sums.table.features;) {
-    const int64_t left = sums.table.features - offset;
-    const int vectors = left > 7 * kLanes ? 8 : std::min<int64_t>(ceil_div(left, kLanes), 4);
-    const int lanes = std::min<int64_t>(left - (vectors - 1) * kLanes, kLanes);
-    const auto sum = vectors == 8 ? sum_columns<T, 8> : kByVectors[vectors - 1];
-    sum(sums, begin, end, offset, lanes);
-    offset += vectors * kLanes;
+template <class T, int... Extra>
+void sum_all_columns(const BagSums& sums, int64_t begin, int64_t end, std::integer_sequence<int, Extra...>) {
+  constexpr int kLanes = simd::kLanes<Acc<T>>, kMostColumns = sizeof...(Extra) * kLanes;
+  constexpr std::array kByVectors{&sum_columns<T, Extra + 1>...};
+  for (int64_t offset = 0; offset < sums.table.features; offset += kMostColumns) {
+    const int last = std::min<int64_t>(sums.table.features - offset, kMostColumns) - 1;
+    kByVectors[last / kLanes](sums, begin, end, offset, last % kLanes + 1);
   }
 }
 
@@ -66,7 +63,8 @@ void sum_all_columns(const BagSums& sums, int64_t begin, int64_t end) {
 
 void sum_bag_range(const BagSums& sums, int64_t begin, int64_t end) {
   if (begin == end) return;
-  dispatch(sums.table.dtype, [&]<class T>() { sum_all_columns<T>(sums, begin, end); });
+  dispatch(sums.table.dtype,
+           [&]<class T>() { sum_all_columns<T>(sums, begin, end, std::make_integer_sequence<int, 8>()); });
 }
 
 void sum_bags(const BagSums& sums) {

@@ -10,7 +10,7 @@ __global__ void locate_ids_kernel(ColumnIds ids, BagSums sums, int shift) {
   if (bag >= sums.bags.count) return;
   const int64_t column = bag % ids.columns;
   ids.check_column(column, sums.table.rows);
-  ids.check_bag(sums.bags, bag);
+  if (!ids.check_bag(sums.bags, bag)) return;
   ids.locate(bag, column, sums.bags.begin(bag) + place, sums.bags.end(bag), 1 << shift);
   if (ids.scales && place == 0) ids.set_scale(sums, bag);
 }

@@ -30,11 +30,12 @@ Tensor checked_integers(const char* name, const Tensor& tensor, const Tensor& on
   return is_narrow ? checked.to(at::kLong) : checked;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bags_op(const Tensor& ids, const Tensor& weight,
-                                                             const Tensor& offsets,
-                                                             const OptionalTensor& lengths,
-                                                             const OptionalTensor& id_weights,
-                                                             std::string_view mode, bool for_backward) {
+// The sums, rows, owners and scales. Without `ForBackward`, the last two may be undefined.
+template <bool ForBackward>
+std::tuple<Tensor, Tensor, Tensor, Tensor> look_up_bags(const Tensor& ids, const Tensor& weight,
+                                                        const Tensor& offsets, const OptionalTensor& lengths,
+                                                        const OptionalTensor& id_weights,
+                                                        std::string_view mode) {
   const CallScope scope(ids);
   const GatheredTable table(weight, ids);
   const bool is_mean = choice<bool>("mode", mode, {{"sum", false}, {"mean", true}});
@@ -50,10 +51,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bags_op(const Tensor& ids, 
                     " ids, but there are none");
   const Tensor ends = lengths ? checked_integers("lengths", *lengths, ids).view(-1).cumsum(0) : Tensor();
 
-  const bool has_owners = lengths && for_backward, has_scales = lengths && is_mean;
+  const bool has_owners = lengths && ForBackward, has_scales = lengths && is_mean;
   const Tensor rows = allocate({terms}, at::kLong, ids);
-  const Tensor owners = allocate({has_owners ? terms : 0}, at::kLong, ids);
-  const Tensor scales = allocate({has_scales ? count : 0}, accumulator_type(weight), ids);
+  const Tensor owners = ForBackward ? allocate({has_owners ? terms : 0}, at::kLong, ids) : Tensor();
+  const Tensor scales = ForBackward || has_scales || id_weights
+                            ? allocate({has_scales ? count : 0}, accumulator_type(weight), ids)
+                            : Tensor();
   const Tensor weights = checked_reals("id_weights", id_weights, ids.sizes(), scales);
   const Tensor output = table.allocate_sums(by_bag.sizes());
   const ColumnIds column_ids{read_pointer<int64_t>(flat_ids),
@@ -65,11 +68,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bags_op(const Tensor& ids, 
   const Bags bags{count, terms, read_pointer<int64_t>(ends), 1};
   embedding_bags(column_ids, {table.table, bags, column_ids.rows, read_pointer(weights), column_ids.scales,
                               write_pointer(output)});
-  return {output, rows, owners, has_scales && !for_backward ? scales.new_empty({0}) : scales};
+  return {output, rows, owners, scales};
+}
+
+Tensor embedding_bags_op(const Tensor& ids, const Tensor& weight, const Tensor& offsets,
+                         const OptionalTensor& lengths, const OptionalTensor& id_weights,
+                         std::string_view mode) {
+  return std::get<0>(look_up_bags</*ForBackward=*/false>(ids, weight, offsets, lengths, id_weights, mode));
 }
 
 }  // namespace
 
-TORCH_OPS_KERNELS(m) { m.impl("_embedding_bags", &embedding_bags_op); }
+TORCH_OPS_KERNELS(m) {
+  m.impl("_embedding_bags", &embedding_bags_op);
+  m.impl("_embedding_bags_forward", &look_up_bags</*ForBackward=*/true>);
+}
 
 }  // namespace torch_ops

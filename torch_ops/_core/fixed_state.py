@@ -428,5 +428,3 @@ class FixedState(nn.Module):
 
 
 _REBUILT = ("_own", "_own_state", "_in_use", "_stand_ins", "_lent", "_anchor", "_counters", "_stamp", "_link")
-
-Structure = nn.Module

@@ -177,7 +177,6 @@ def _aten_look_up(
     lengths: Tensor | None,
     id_weights: Tensor | None,
     mode: str,
-    for_backward: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     rows, bags = locate_ids(ids, offsets, lengths, weight.shape[0])
     shape, is_present = (ids if lengths is None else lengths).shape, (rows >= 0)[:, None]
@@ -192,8 +191,6 @@ def _aten_look_up(
             counts = _sum_by_bag(is_present.to(sums.dtype), bags, math.prod(shape)).clamp(min=1)
             sums, scales = sums / counts, 1 / counts[:, 0]
     output = sums.to(weight.dtype).view(*shape, weight.shape[1])
-    if not for_backward:
-        return output, rows, bags.new_empty(0), sums.new_empty(0)
     return output, rows, bags.new_empty(0) if lengths is None else bags, scales
 
 
@@ -204,9 +201,8 @@ def _fake_look_up(
     lengths: Tensor | None,
     id_weights: Tensor | None,
     mode: str,
-    for_backward: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    shape, is_ragged = (ids if lengths is None else lengths).shape, for_backward and lengths is not None
+    shape, is_ragged = (ids if lengths is None else lengths).shape, lengths is not None
     scales = math.prod(shape) if is_ragged and mode == "mean" else 0
     return (
         weight.new_empty((*shape, weight.shape[1])),
@@ -218,12 +214,18 @@ def _fake_look_up(
 
 _ARGUMENTS = "Tensor ids, Tensor weight, Tensor offsets, Tensor? lengths, Tensor? id_weights, str mode"
 
-# The sums, and each term's row. With `for_backward` and `lengths` also each term's bag, and for "mean" the
-# factor that each bag's sum was given. Otherwise those are empty.
+# The sums, and each term's row. With `lengths` also each term's bag, and for "mean" the factor that each bag's
+# sum was given. Otherwise those are empty.
 _look_up = Kernel(
-    f"_embedding_bags({_ARGUMENTS}, bool for_backward) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"_embedding_bags_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     fake=_fake_look_up,
     aten=_aten_look_up,
+)
+
+_sums_alone = Kernel(
+    f"_embedding_bags({_ARGUMENTS}) -> Tensor",
+    fake=lambda *args: _fake_look_up(*args)[0],
+    aten=lambda *args: _aten_look_up(*args)[0],
 )
 
 
@@ -256,9 +258,7 @@ class _EmbeddingBags(torch.autograd.Function):
         mode: str,
         sparse: bool,
     ) -> Tensor:
-        output, rows, bags, scales = _look_up(
-            ids, weight, offsets, lengths, id_weights, mode, for_backward=True
-        )
+        output, rows, bags, scales = _look_up(ids, weight, offsets, lengths, id_weights, mode)
         ctx.mode, ctx.sparse, ctx.rows = mode, sparse, weight.shape[0]
         # As with `nn.Embedding`, the table may change before the backward pass, unless that reads it.
         is_read = id_weights is not None and id_weights.requires_grad
@@ -313,7 +313,7 @@ def _aten_embedding_bags(
     # PyTorch's own sparse gradients hold an entry per lookup, so these come from the row engine.
     if sparse and not is_transformed() and not export.is_standalone():
         return _EmbeddingBags.apply(ids, weight, offsets, lengths, id_weights, mode, sparse)
-    return _aten_look_up(ids, weight, offsets, lengths, id_weights, mode, for_backward=False)[0]
+    return _aten_look_up(ids, weight, offsets, lengths, id_weights, mode)[0]
 
 
 # `embedding_bags` for checked arguments.
@@ -321,7 +321,7 @@ sum_bags: Operator = Operator(
     f"embedding_bags({_ARGUMENTS}, bool sparse) -> Tensor",
     _EmbeddingBags,
     aten=_aten_embedding_bags,
-    infer=lambda ids, weight, offsets, lengths, id_weights, mode, sparse: _look_up.op(
-        ids, weight, offsets, lengths, id_weights, mode, for_backward=False
-    )[0],
+    infer=lambda ids, weight, offsets, lengths, id_weights, mode, sparse: _sums_alone.op(
+        ids, weight, offsets, lengths, id_weights, mode
+    ),
 )

@@ -17,6 +17,7 @@ from .._core.randomness import random_bits, top_bits
 from .._core.registration import Kernel
 
 BLOCK = 64  # classes to a row of a block table
+_BITS = np.int64(1) << np.arange(BLOCK)
 _POINT = 62  # A fraction f is held as the integer f * 2**62.
 _DIGIT = 12  # bits of a fraction that one table of powers serves
 
@@ -71,7 +72,8 @@ def _propose(distribution: str, classes: int, fraction: Tensor) -> Tensor:
 
 
 def _is_allowed(table: Tensor, ids: Tensor) -> Tensor:
-    return table[:, 0][ids >> 6] >> (ids & BLOCK - 1) & 1 == 1
+    bits = torch.from_numpy(_BITS).to(ids.device)  # ONNX cannot shift a signed tensor by another.
+    return table[:, 0][ids >> 6] & bits[ids & BLOCK - 1] != 0
 
 
 def _weights(table: Tensor, distribution: str, ids: Tensor) -> Tensor:
