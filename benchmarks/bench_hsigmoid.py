@@ -33,7 +33,9 @@ def bench_loss(label: str, shape: tuple[int, int, int], sparse: bool) -> None:
         plain.hsigmoid, lambda loss: TrainingStep(partial(loss, *problem, sparse), problem.leaves)
     )
     for ours in (function, module):
-        plain.assert_agree(ours(), baselines["eager"]())
+        plain.assert_steps_agree(
+            ours, TrainingStep(partial(plain.hsigmoid, *problem, sparse), problem.leaves)
+        )
     compare(f"hsigmoid_loss {name}", function, baselines, target)
     compare(f"HierarchicalSigmoid {name}", module, baselines, target)
     if sparse and label == "L":

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -17,6 +18,7 @@ from .harness import (
     TrainingStep,
     compare,
     eager_and_compiled,
+    medians,
     peak_bytes,
     report_at_most,
     wanted,
@@ -28,6 +30,12 @@ KINDS = {
     "negative": (torch_ops.negative_sampling_loss, torch_ops.NegativeSampling),
 }
 NEGATIVES = [(20, False), (64, True), (1024, True)]
+# Examples, features, classes, shared negatives, and the target ratio.
+HALF_TARGETS = [
+    (1024, 128, 100_000, 1024, 1.6),
+    (4096, 256, 1_000_000, 1024, 1.35),
+    (4096, 1024, 50_000, 4096, 1.15),
+]
 
 
 def target_ratio(label: str, shared: bool) -> float | None:
@@ -63,7 +71,7 @@ def bench_losses(label: str, shape: tuple[int, int, int], kinds: list[str]) -> N
             plain.sampled,
             lambda f: TrainingStep(partial(f, kind, *problem, negatives, log_counts, True), problem.leaves),
         )
-        plain.assert_agree(function(), baselines["eager"]())
+        plain.assert_steps_agree(function, baselines["eager"])  # type: ignore[arg-type]
         compare(f"{loss.__name__} {name}", function, baselines, *goal)
         if label == "L" and not shared:
             report_at_most(
@@ -93,6 +101,87 @@ def bench_losses(label: str, shape: tuple[int, int, int], kinds: list[str]) -> N
 
     for case in cases:
         bench_case(*case)
+
+
+def with_negatives(problem: plain.Problem, *shape: int) -> tuple[Candidates, torch.Tensor]:
+    """Candidates of that shape, drawn by frequency to the power 0.75, and the log counts of all classes."""
+    noise = F.normalize(plain.zipf(len(problem.weight)) ** 0.75, 1, 0)
+    negatives = plain.draw(noise.cumsum(0), *shape)
+    log_counts = (noise.log() + math.log(shape[-1])).to(problem.weight.dtype)
+    return Candidates(negatives, log_counts[negatives], log_counts[problem.target]), log_counts
+
+
+def bench_half(
+    examples: int, features: int, classes: int, count: int, goal: float, is_autocast: bool
+) -> None:
+    name = f"{'autocast' if is_autocast else 'bfloat16'} {examples}x{features} K={count} shared"
+    if not wanted(name):
+        return
+    problem = plain.Problem.make(
+        examples, features, classes, classes, torch.float32 if is_autocast else torch.bfloat16
+    )
+    candidates, log_counts = with_negatives(problem, count)
+
+    def step(loss: Call) -> TrainingStep:
+        return TrainingStep(
+            torch.autocast(Settings.device, torch.bfloat16, is_autocast)(loss), problem.leaves
+        )
+
+    def plain_step(function: Callable[..., torch.Tensor]) -> TrainingStep:
+        return step(lambda: function("softmax", *problem, candidates.negatives, log_counts, True))
+
+    ours = step(lambda: torch_ops.sampled_softmax_loss(*problem, candidates, sparse=True))
+    plain.assert_steps_agree(ours, plain_step(plain.sampled), has_halves=True)
+    compare(name, ours, eager_and_compiled(plain.sampled, plain_step), goal)
+
+
+def in_sequences(problem: plain.Problem, length: int) -> plain.Problem:
+    input = problem.input.detach().unflatten(0, (-1, length)).requires_grad_()
+    return problem._replace(input=input, target=problem.target.view(-1, length))
+
+
+def report_slowdown(name: str, call: Call, reference: Call, limit: float) -> None:
+    times = medians({"call": call, "reference": reference})
+    report_at_most(name, times["call"] / times["reference"], limit)
+
+
+def bench_sequences() -> None:
+    def step(
+        problem: plain.Problem, candidates: Candidates, exclude: torch.Tensor | None = None
+    ) -> TrainingStep:
+        loss = partial(torch_ops.sampled_softmax_loss, *problem, candidates, exclude=exclude, sparse=True)
+        return TrainingStep(loss, problem.leaves)
+
+    if wanted(name := "256 negatives a sequence, 128x50x64"):
+        problem = in_sequences(plain.Problem.make(128 * 50, 64, 100_000, rows=100_000), 50)
+        candidates, log_counts = with_negatives(problem, 128, 1, 256)
+
+        def plain_step(function: Callable[..., torch.Tensor]) -> TrainingStep:
+            return TrainingStep(partial(function, *problem, candidates.negatives, log_counts), problem.leaves)
+
+        plain.assert_steps_agree(step(problem, candidates), plain_step(plain.softmax_per_sequence))
+        compare(
+            name, step(problem, candidates), eager_and_compiled(plain.softmax_per_sequence, plain_step), 2
+        )
+    for length in (64, 16, 1):
+        if wanted(name := f"exclude 200 a sequence of {length}, M K=1024"):
+            problem = in_sequences(plain.Problem.make(*plain.SHAPES["M"], rows=100_000), length)
+            candidates = with_negatives(problem, 1024)[0]
+            seen = plain.draw(plain.zipf(100_000).cumsum(0), len(problem.input), 1, 200)
+            report_slowdown(name, step(problem, candidates, seen), step(problem, candidates), 1.2)
+
+
+def bench_sigmoid(label: str) -> None:
+    for count, shared in NEGATIVES:
+        if wanted(name := f"sigmoid over NCE {label} K={count}{' shared' * shared}"):
+            examples, features, classes = plain.SHAPES[label]
+            problem = plain.Problem.make(examples, features, classes, rows=classes)
+            candidates = with_negatives(problem, *((count,) if shared else (examples, count)))[0]
+            sigmoid, nce = (
+                TrainingStep(partial(loss, *problem, candidates, sparse=True), problem.leaves)
+                for loss in (torch_ops.sampled_sigmoid_loss, torch_ops.nce_loss)
+            )
+            report_slowdown(name, sigmoid, nce, 1.1)
 
 
 def bench_sampler() -> None:
@@ -126,6 +215,12 @@ def bench_exact(label: str, shape: tuple[int, int, int]) -> None:
 def main() -> None:
     for label, shape in plain.all_shapes().items():
         bench_losses(label, shape, list(KINDS) if label in plain.SHAPES else ["softmax"])
+    for shape_and_goal in HALF_TARGETS:
+        for is_autocast in (False, True):
+            bench_half(*shape_and_goal, is_autocast)
+    bench_sequences()
+    for label in ("S", "M"):
+        bench_sigmoid(label)
     bench_sampler()
     for label, shape in [("M", plain.SHAPES["M"]), ("1x300x50000", (1, 300, 50_000))]:
         if any(wanted(f"{method} {label}") for method in ("nll", "topk", "nll and backward")):

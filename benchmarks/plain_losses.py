@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .harness import Settings
+from .harness import Settings, TrainingStep
 
 # Examples, features, classes.
 SHAPES = {"S": (32, 64, 10_000), "M": (1024, 128, 100_000), "L": (4096, 256, 1_000_000)}
@@ -35,10 +35,12 @@ class Problem(NamedTuple):
     bias: Tensor  # (rows, 1), since only then can an embedding lookup give it a sparse gradient
 
     @classmethod
-    def make(cls, examples: int, features: int, classes: int, rows: int) -> "Problem":
+    def make(
+        cls, examples: int, features: int, classes: int, rows: int, dtype: torch.dtype | None = None
+    ) -> "Problem":
         def leaf(*shape: int, bound: float) -> Tensor:
             return (
-                torch.empty(shape, device=Settings.device, dtype=Settings.dtype)
+                torch.empty(shape, device=Settings.device, dtype=dtype or Settings.dtype)
                 .uniform_(-bound, bound)
                 .requires_grad_()
             )
@@ -67,6 +69,25 @@ def assert_agree(ours: Tensor, plain: Tensor) -> None:
     torch.testing.assert_close(
         ours.double(), plain.double(), rtol=1e-4 if Settings.dtype.itemsize > 2 else 3e-2, atol=0
     )
+
+
+def assert_steps_agree(ours: TrainingStep, plain: TrainingStep, has_halves: bool = False) -> None:
+    """Compares the losses, and each gradient by the norm of its difference."""
+
+    def results(step: TrainingStep) -> list[Tensor]:
+        values = [step().detach()]
+        for grad in (leaf.grad for leaf in step.leaves):
+            assert grad is not None
+            if grad.is_sparse:
+                grad = grad.float().coalesce()
+                values += [grad.indices()[0].double(), grad.values().flatten()]
+            else:
+                values.append(grad.float().flatten())
+        return values
+
+    tolerance = 5e-2 if has_halves or Settings.dtype.itemsize == 2 else 1e-4
+    for actual, expected in zip(results(ours), results(plain), strict=True):
+        assert (actual - expected).norm() <= tolerance * expected.norm(), "the contenders disagree"
 
 
 def lookup_logits(input: Tensor, ids: Tensor, weight: Tensor, bias: Tensor, sparse: bool) -> Tensor:
@@ -122,3 +143,25 @@ def sampled(
     return F.cross_entropy(
         logits if negatives.dim() == 2 else torch.cat([true.unsqueeze(1), noise], 1), torch.zeros_like(target)
     )
+
+
+def softmax_per_sequence(
+    input: Tensor, target: Tensor, weight: Tensor, bias: Tensor, negatives: Tensor, log_counts: Tensor
+) -> Tensor:
+    """The mean sampled softmax of `input` (B, L, D) with `negatives` (B, 1, K), by `bmm`."""
+    ids, sizes = torch.cat([target, negatives[:, 0]], 1), [target.shape[1], negatives.shape[2]]
+    shifts = F.embedding(ids, bias, sparse=True).squeeze(2) - log_counts[ids]
+    target_shifts, noise_shifts = shifts.split(sizes, 1)
+    target_rows, noise_rows = F.embedding(ids, weight, sparse=True).split(sizes, 1)
+    true = (input * target_rows).sum(2) + target_shifts
+    logits = torch.cat([true.unsqueeze(2), torch.baddbmm(noise_shifts.unsqueeze(1), input, noise_rows.mT)], 2)
+    return F.cross_entropy(logits.flatten(0, 1), torch.zeros_like(target).flatten())
+
+
+def in_batch_softmax(
+    input: Tensor, target: Tensor, weight: Tensor, bias: Tensor, log_counts: Tensor
+) -> Tensor:
+    """The mean softmax of each example over the batch's targets."""
+    shifts = F.embedding(target, bias, sparse=True).squeeze(1) - log_counts[target]
+    logits = torch.addmm(shifts, input, F.embedding(target, weight, sparse=True).t())
+    return F.cross_entropy(logits, torch.arange(len(target), device=target.device))
