@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import torch_ops
 from tests import golden_files
 from tests.contract import FLOATS, OperatorContract, assert_accurate
 from torch_ops import (
@@ -208,6 +209,39 @@ def test_rows_broadcast_over_any_dimensions(device, pattern):
     assert_close(losses(input, target, *expanded), expected.view(examples))
 
 
+@pytest.mark.kernels
+@pytest.mark.parametrize("seed", range(12))
+def test_large_reduced_losses_equal_those_of_each_example(device, seed):
+    """On the CPU they take another route, which sums the table's gradient during the forward pass."""
+    torch.manual_seed(seed)
+    loss, dtype, reduction = LOSSES[seed % 4], FLOATS[seed % 3], ["mean", "sum"][seed // 3 % 2]
+    examples, shape = ((3, 111), (127,)) if seed < 6 else ((13, 9), (13, 1, 127))
+    target = torch.randint(300, examples).masked_fill(torch.rand(examples) < 0.2, -100)
+    values = [(torch.randn(size) / 3).to(dtype) for size in ((*examples, 33), (300, 33), (300,))]
+    values[0][target < 0] = torch.nan
+    rows = [
+        torch.randint(300, shape),
+        torch.randn(shape),
+        torch.randn(examples),
+        torch.rand(*examples, 127) < 0.9,
+    ]
+    scale = torch.rand(examples) if seed % 5 < 3 else None
+    trained = [[0, 1, 2], [0, 1, 2], [1], [2], [0]][seed % 5]
+
+    def results(device, dtype, reduction):
+        input, weight, bias = tensors = [value.to(device, dtype, copy=True) for value in values]
+        leaves = [tensors[i].requires_grad_() for i in trained]
+        options = dict(sample_weight=scale if scale is None else scale.to(device), reduction=reduction)
+        candidates = Candidates(*(tensor.to(device) for tensor in rows))
+        total = loss(input, target.to(device), weight, bias, candidates, **options).sum()
+        return total, *torch.autograd.grad(3 * total, leaves)
+
+    with torch_ops.use_backend("aten"):
+        expected = results("cpu", torch.float64, "none")
+    for actual, wanted in zip(results(device, dtype, reduction), expected):
+        assert_accurate(actual, wanted / ((target >= 0).sum() if reduction == "mean" else 1))
+
+
 def test_bad_shapes_and_options_are_named(cpu):
     input, target, weight = torch.zeros(3, 3, 2), torch.zeros(3, 3).long(), torch.zeros(5, 2)
     negatives = torch.ones(4).long()
@@ -242,26 +276,29 @@ def test_bad_shapes_and_options_are_named(cpu):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("loss", [nce_loss, sampled_softmax_loss])
 def test_half_products_are_as_accurate_as_plain_pytorch(device, loss, dtype, is_autocast, shape):
-    target, negatives = torch.randint(200, (3, 11), device=device), torch.randint(200, shape, device=device)
-    scale = torch.rand(3, 11, device=device) if is_autocast == (len(shape) == 1) else None
-    values = [torch.randn(size, device=device) / 2 for size in ((3, 11, 65), (200, 65), (200,))]
+    target, negatives = torch.randint(200, (3, 99), device=device), torch.randint(200, shape, device=device)
+    scale = torch.rand(3, 99, device=device) if is_autocast == (len(shape) == 1) else None
+    values = [torch.randn(size, device=device) / 2 for size in ((3, 99, 65), (200, 65), (200,))]
     values = values if is_autocast else [value.to(dtype) for value in values]
 
-    def ours(input, weight, bias):
-        return loss(input, target, weight, bias, Candidates(negatives), sample_weight=scale, reduction="none")
+    def ours(input, weight, bias, reduction):
+        return loss(
+            input, target, weight, bias, Candidates(negatives), sample_weight=scale, reduction=reduction
+        )
 
-    def plain(input, weight, bias):
+    def plain(input, weight, bias, reduction):
         true = (input * weight[target]).sum(2) + bias[target]
         noise = torch.baddbmm(bias[negatives], input, weight[negatives].view(-1, 70, 65).expand(3, -1, -1).mT)
         logits = torch.cat([true[..., None], noise], 2).to(torch.promote_types(input.dtype, torch.float32))
         losses = (F.softplus(logits).sum(2) if loss is nce_loss else logits.logsumexp(2)) - logits[..., 0]
-        return losses if scale is None else losses * scale
+        losses = losses if scale is None else losses * scale
+        return losses if reduction == "none" else losses.mean()
 
     def results(function, values, is_autocast):
         leaves = [value.detach().requires_grad_() for value in values]
         with torch.autocast(device, dtype, enabled=is_autocast):
-            losses = function(*leaves)
-        return losses, *torch.autograd.grad(losses.mean(), leaves)
+            losses, mean = function(*leaves, "none"), function(*leaves, "mean")
+        return losses, *torch.autograd.grad(losses.mean(), leaves), *torch.autograd.grad(mean, leaves)
 
     exact = results(plain, [value.double() for value in values], False)
     for actual, baseline, wanted in zip(

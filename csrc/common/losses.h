@@ -33,7 +33,7 @@ void reduce_losses(Dtype dtype, int64_t examples, Reduction reduction, const voi
                    void* losses, void* grad_losses, void* total);
 
 struct Upstream {
-  const void* grad;  // (N,) with this stride, which is 0 for a reduced loss
+  const void* grad;  // (N,) with this stride, which is 0 for a reduced loss; or null for ones
   int64_t stride;
   const void* grad_losses;  // (N,)
   int64_t examples;
@@ -41,12 +41,12 @@ struct Upstream {
   template <class A>
   HOST_DEVICE A scale(int64_t n) const {
     const A grad_loss = static_cast<const A*>(grad_losses)[n];
-    return grad_loss == 0 ? A(0) : grad_loss * static_cast<const A*>(grad)[n * stride];
+    return grad_loss == 0 || !grad ? grad_loss : grad_loss * static_cast<const A*>(grad)[n * stride];
   }
 };
 
 // scales[n] = upstream.scale(n), and scaled[n] = scales[n] * rows[n]. A scale of 0 gives 0, even for NaN.
-// `scaled` holds `dtype`, and the others its accumulator.
+// `scaled` holds `dtype`, and the others its accumulator. `scales` may be null.
 void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* rows, void* scaled,
                 void* scales);
 

@@ -67,7 +67,23 @@ void sampled_loss(Table table, SampledBatch batch, Objective objective, const vo
 void sum_bias_gradients(Dtype operand_dtype, int64_t groups, int64_t group_size, int64_t negatives,
                         const void* grad_logits, const void* scales, void* sums);
 
-// Whether the values are all the same and not 0. A device that would have to be waited for says no.
-bool is_one_nonzero_value(Dtype dtype, const void* values, int64_t count);
+// The gradients of the reduced loss in the shared negatives' rows and biases. Null if they are not needed.
+struct SharedGradients {
+  void* rows;    // (G, K, D)
+  void* biases;  // (G, K); not null if `rows` is not
+};
+
+struct FusedCall {
+  Dtype operand_dtype;
+  Reduction reduction;
+  const void* sample_weight;  // (N,), or null
+  int64_t* shared_ids;        // as in SharedNegatives
+  SharedGradients gradients;
+};
+
+// The functions above and all three products at once, by blocks of examples whose logits stay in cache. `out`
+// then covers the shared negatives too. Does nothing, and returns false, if the separate steps are faster.
+bool try_fused_sampled_loss(Table table, SampledBatch batch, Objective objective, const void* input,
+                            FusedCall call, LossOutputs out);
 
 }  // namespace torch_ops

@@ -35,7 +35,7 @@ void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* ro
     parallel_for(upstream.examples, grain_for(features + 4), [&](int64_t begin, int64_t end) {
       for (int64_t n = begin; n < end; ++n) {
         const A scale = upstream.scale<A>(n);
-        static_cast<A*>(scales)[n] = scale;
+        if (scales) static_cast<A*>(scales)[n] = scale;
         simd::for_each_vector<A>(features, [&](int64_t d, int lanes) SIMD_LAMBDA {
           const auto values = simd::load(static_cast<const A*>(rows) + n * features + d, lanes);
           simd::store(static_cast<T*>(scaled) + n * features + d,

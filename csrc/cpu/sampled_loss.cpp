@@ -1,10 +1,8 @@
 #include "cpu/loss_block.h"
 
 #include <limits>
-#include <numeric>
 
-#include "common/sampled_loss.h"
-#include "vectors/gemm.h"
+#include "cpu/sampled_loss.h"
 
 namespace torch_ops {
 namespace {
@@ -101,35 +99,30 @@ void shift_and_mask(A* logits, const A* biases, const uint8_t* mask, int64_t cou
   });
 }
 
-// `halves` may be where `values` are.
-template <class A>
-void store_halves(Dtype dtype, const A* values, int64_t count, void* halves) {
-  gemm::dispatch_operands(dtype, [&]<class P>() {
-    if constexpr (simd::kIsHalf<P>)
-      gemm::convert(gemm::kDtype<A>, values, 1, count, dtype, static_cast<P*>(halves));
-  });
-}
-
 // One thread's view of the shared negatives' logits. It finds the coefficients once for each row of counts.
 template <class A>
 class SharedLogits {
  public:
-  SharedLogits(const SampledBatch& batch, Objective objective, SharedNegatives shared)
+  SharedLogits(const SampledBatch& batch, Objective objective, SharedLogitRows shared)
       : batch_(batch), objective_(objective), shared_(shared) {}
 
   // Replaces the targets' and example n's logits by their gradients, as example_loss does.
   A loss(int64_t n, Logits<A> targets, bool is_counted) {
     const int64_t count = batch_.negatives;
-    A* const logits = static_cast<A*>(shared_.logits) + n * count;
+    A* const logits = static_cast<A*>(shared_.logits) + (n - shared_.first) * shared_.stride;
     A result = 0;
     if (is_counted) {
-      const A* biases = static_cast<const A*>(shared_.biases) + n / batch_.group_size() * count;
+      const A* biases = static_cast<const A*>(shared_.biases) + n / batch_.group_size() * shared_.bias_stride;
       shift_and_mask(logits, biases, batch_.mask.row<uint8_t>(n), count);
       result = example_loss(objective_, targets, {logits, coefficients(n), count});
     } else {
       std::fill_n(logits, count, A(0));
     }
-    if (shared_.are_halves()) store_halves(shared_.operand_dtype, logits, count, logits);
+    gemm::dispatch_operands(shared_.operand_dtype, [&]<class P>() {
+      if constexpr (simd::kIsHalf<P>) {
+        gemm::convert(gemm::kDtype<A>, logits, 1, count, gemm::kDtype<P>, reinterpret_cast<P*>(logits));
+      }
+    });
     return result;
   }
 
@@ -145,7 +138,7 @@ class SharedLogits {
 
   const SampledBatch& batch_;
   const Objective objective_;
-  const SharedNegatives shared_;
+  const SharedLogitRows shared_;
   const A* log_counts_ = nullptr;
   std::vector<A> coefficients_;
 };
@@ -193,6 +186,7 @@ void sampled_examples(Table table, SampledBatch batch, Objective objective, cons
   const int block_size = block.examples_for(table, out.width);
   std::vector<A> coefficients(block_size * out.width);
   for (int64_t first = begin; first < end; first += block_size) {
+    check_interrupt();
     const int count = std::min<int64_t>(block_size, end - first);
     for (int64_t n = first + count; n < std::min(first + count + block_size, end); ++n) {
       prefetch_own_rows(block.list, batch, n);
@@ -224,109 +218,30 @@ void sampled_examples(Table table, SampledBatch batch, Objective objective, cons
   }
 }
 
-// ids[k] for k in [begin, end): the group's negatives, and -1 for those that none of its examples keeps.
-void find_used_ids(const SampledBatch& batch, int64_t group, int64_t begin, int64_t end, int64_t table_rows,
-                   int64_t* ids) {
-  std::vector<int64_t> unused(end - begin);
-  std::iota(unused.begin(), unused.end(), begin);
-  std::fill(ids + begin, ids + end, -1);
-  const int64_t first = group * batch.group_size();
-  const uint8_t* last_mask = nullptr;
-  for (int64_t n = first; n < first + batch.group_size() && !unused.empty(); ++n) {
-    const uint8_t* mask = batch.mask.row<uint8_t>(n);
-    if (!batch.is_counted(n) || (mask && mask == last_mask)) continue;
-    last_mask = mask;
-    const int64_t* negatives = batch.negative_ids.row<int64_t>(first);
-    std::erase_if(unused, [&](int64_t k) {
-      if (mask && !mask[k]) return false;
-      check_id("negatives", negatives[k], table_rows);
-      ids[k] = negatives[k];
-      return true;
-    });
-  }
-}
-
-// Calls body(group, begin, end) for the columns [begin, end) of each group that the flat range covers.
-template <class Body>
-void for_each_group(int64_t columns, int64_t flat_begin, int64_t flat_end, const Body& body) {
-  for (int64_t group = flat_begin / columns; group * columns < flat_end; ++group) {
-    const int64_t offset = group * columns;
-    body(group, std::max<int64_t>(flat_begin - offset, 0), std::min(flat_end - offset, columns));
-  }
-}
-
 }  // namespace
 
-void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
-  parallel_for(batch.groups * batch.negatives, 2 * row_grain(table, 1), [&](int64_t begin, int64_t end) {
-    for_each_group(batch.negatives, begin, end, [&](int64_t group, int64_t from, int64_t to) {
-      find_used_ids(batch, group, from, to, table.rows, shared.ids + group * batch.negatives);
-    });
-    dispatch(table.dtype, [&]<class T>() {
-      using A = Acc<T>;
-      RowList<T> list(table, 1);
-      list.values()[0] = 1;
-      std::vector<A> wide(shared.are_halves() ? table.features : 0);
-      for (int64_t k = begin; k < end; ++k) {
-        if (k + 4 < end) list.prefetch(shared.ids[k + 4]);
-        const int64_t id = shared.ids[k];
-        A* const row = shared.are_halves() ? wide.data() : static_cast<A*>(shared.rows) + k * table.features;
-        list.clear();
-        if (id >= 0) list.push(id);
-        list.combine(row);
-        if (shared.are_halves()) {
-          store_halves(shared.operand_dtype, row, table.features,
-                       static_cast<uint16_t*>(shared.rows) + k * table.features);
-        }
-        static_cast<A*>(shared.biases)[k] = id >= 0 ? table.bias_of<T>(id) : A(0);
-      }
-    });
+void sampled_loss_of_range(const Table& table, const SampledBatch& batch, Objective objective,
+                           const void* input, SharedLogitRows shared, LossOutputs out, int64_t begin,
+                           int64_t end) {
+  dispatch(table.dtype, [&]<class T>() {
+    using A = Acc<T>;
+    sampled_examples<T>(table, batch, objective, static_cast<const A*>(input),
+                        SharedLogits<A>(batch, objective, shared), out, begin, end);
   });
 }
 
 void sampled_loss(Table table, SampledBatch batch, Objective objective, const void* input,
                   SharedNegatives shared, LossOutputs out) {
+  const SharedLogitRows rows{.operand_dtype = shared.operand_dtype,
+                             .logits = shared.logits,
+                             .first = 0,
+                             .stride = batch.negatives,
+                             .biases = shared.biases,
+                             .bias_stride = batch.negatives};
   const int64_t cost = (table.features + 32) * out.width + (batch.groups ? batch.negatives + 512 : 0);
-  dispatch(table.dtype, [&]<class T>() {
-    using A = Acc<T>;
-    parallel_for(batch.examples, grain_for(cost), [&](int64_t begin, int64_t end) {
-      sampled_examples<T>(table, batch, objective, static_cast<const A*>(input),
-                          SharedLogits<A>(batch, objective, shared), out, begin, end);
-    });
+  parallel_for(batch.examples, grain_for(cost), [&](int64_t begin, int64_t end) {
+    sampled_loss_of_range(table, batch, objective, input, rows, out, begin, end);
   });
-}
-
-void sum_bias_gradients(Dtype operand_dtype, int64_t groups, int64_t group_size, int64_t negatives,
-                        const void* grad_logits, const void* scales, void* sums) {
-  constexpr int64_t kRows = 16;  // few enough for the hardware to prefetch each
-  gemm::dispatch_operands(operand_dtype, [&]<class P>() {
-    using A = Acc<P>;
-    const int64_t stride = negatives * sizeof(A) / sizeof(P);
-    parallel_for(groups * negatives, std::max<int64_t>(grain_for(group_size / 4), 64),
-                 [&](int64_t begin, int64_t end) {
-                   std::fill(static_cast<A*>(sums) + begin, static_cast<A*>(sums) + end, A(0));
-                   std::vector<A> part(negatives);
-                   for_each_group(negatives, begin, end, [&](int64_t group, int64_t from, int64_t to) {
-                     for (int64_t n = group * group_size, last = n + group_size; n < last; n += kRows) {
-                       const P* rows[kRows];
-                       const int64_t count = std::min(kRows, last - n);
-                       for (int i = 0; i < count; ++i)
-                         rows[i] = static_cast<const P*>(grad_logits) + (n + i) * stride + from;
-                       combine_rows(rows, static_cast<const A*>(scales) + n, count, to - from, part.data());
-                       add_to(static_cast<A*>(sums) + group * negatives + from, part.data(), to - from);
-                     }
-                   });
-                 });
-  });
-}
-
-bool is_one_nonzero_value(Dtype dtype, const void* values, int64_t count) {
-  bool is_one = false;
-  dispatch_accumulator(dtype, [&]<class A>() {
-    const A* first = static_cast<const A*>(values);
-    is_one = count > 0 && *first != 0 && std::count(first, first + count, *first) == count;
-  });
-  return is_one;
 }
 
 }  // namespace torch_ops

@@ -39,7 +39,7 @@ __global__ void scale_rows_kernel(Upstream upstream, int64_t features, const A* 
   const int64_t n = global_warp();
   if (n >= upstream.examples) return;
   const A scale = upstream.scale<A>(n);
-  if (lane() == 0) scales[n] = scale;
+  if (scales && lane() == 0) scales[n] = scale;
   for (int64_t at = n * features + lane(); at < (n + 1) * features; at += kWarp) {
     scaled[at] = T(scale == 0 ? A(0) : scale * rows[at]);
   }

@@ -199,6 +199,9 @@ void sum_bias_gradients(Dtype operand_dtype, int64_t groups, int64_t group_size,
   });
 }
 
-bool is_one_nonzero_value(Dtype, const void*, int64_t) { return false; }
+// cuBLAS needs whole matrices to reach its rate.
+bool try_fused_sampled_loss(Table, SampledBatch, Objective, const void*, FusedCall, LossOutputs) {
+  return false;
+}
 
 }  // namespace torch_ops

@@ -31,7 +31,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> hsigmoid_loss_forward_op(
   TORCH_CHECK_VALUE(width >= 0 && width <= table.rows, "width must be in [0, ", table.rows, "], got ", width);
   const LossTensors out(in, width, needs_grad_input);
   hsigmoid_loss(table, tree.batch, read_pointer(in.x), out.outputs());
-  return {out.reduce(sample_weight, reduction), out.grad_losses, out.grad_input, out.rows, out.grad_logits};
+  const Tensor weights = checked_reals("sample_weight", sample_weight, in.shape, in.x);
+  const Tensor loss = out.reduce(weights, checked_reduction(reduction));
+  return {loss, out.grad_losses, out.grad_input, out.rows, out.grad_logits};
 }
 
 // The forward pass recorded a fixed number of steps, enough for any but a very lopsided tree. The depth is

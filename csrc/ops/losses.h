@@ -34,6 +34,11 @@ struct LossInput {
   Tensor reals(at::IntArrayRef sizes) const { return allocate(sizes, x.scalar_type(), x); }
 };
 
+inline Reduction checked_reduction(std::string_view name) {
+  return choice<Reduction>("reduction", name,
+                           {{"none", Reduction::none}, {"mean", Reduction::mean}, {"sum", Reduction::sum}});
+}
+
 // See LossOutputs.
 struct LossTensors {
   Tensor losses, grad_losses, grad_input, rows, grad_logits;
@@ -54,12 +59,8 @@ struct LossTensors {
             .width = rows.size(1)};
   }
 
-  // The loss that the user sees.
-  Tensor reduce(const OptionalTensor& sample_weight, std::string_view reduction_name) const {
-    const auto reduction =
-        choice<Reduction>("reduction", reduction_name,
-                          {{"none", Reduction::none}, {"mean", Reduction::mean}, {"sum", Reduction::sum}});
-    const Tensor weights = checked_reals("sample_weight", sample_weight, losses.sizes(), losses);
+  // The loss that the user sees. `weights` are from checked_reals.
+  Tensor reduce(const Tensor& weights, Reduction reduction) const {
     Tensor total = reduction == Reduction::none ? losses : allocate({}, losses.scalar_type(), losses);
     reduce_losses(float_dtype("input", losses), losses.numel(), reduction, read_pointer(weights),
                   write_pointer(losses), write_pointer(grad_losses), write_pointer(total));
@@ -75,23 +76,18 @@ class LossBackward {
       : in(input, weight),
         rows(checked_contiguous("rows", saved_rows, at::kLong, {in.count(), -1}, in.x)),
         grad_logits(checked_saved("grad_logits", saved_grad_logits, rows.sizes())),
-        scales(in.reals({in.count()})),
-        grad_losses_(checked_saved("grad_losses", grad_losses, {in.count()})) {
+        scales(in.reals({in.count()})) {
+    const Tensor factors = checked_saved("grad_losses", grad_losses, {in.count()});
     check_tensor("grad", grad, in.x.scalar_type(), grad.dim() ? in.shape : at::DimVector{}, in.x);
-    grad_ = grad.dim() > 1 ? grad.reshape({in.count()}) : grad;
+    const Tensor flat = grad.dim() > 1 ? grad.reshape({in.count()}) : grad;
     const Tensor unscaled = checked_saved("grad_input", saved_grad_input, {in.count(), -1});
     grad_input = allocate(in.shape_with(unscaled.size(1)), input.scalar_type(), in.x);
-    scale_into(grad_input, unscaled);
-  }
-
-  // result[n] = scales[n] * values[n], and zero for an ignored example.
-  void scale_into(const Tensor& result, const Tensor& values) const {
-    const Upstream upstream{.grad = read_pointer(grad_),
-                            .stride = grad_.dim() ? grad_.stride(0) : 0,
-                            .grad_losses = read_pointer(grad_losses_),
+    const Upstream upstream{.grad = read_pointer(flat),
+                            .stride = flat.dim() ? flat.stride(0) : 0,
+                            .grad_losses = read_pointer(factors),
                             .examples = in.count()};
-    scale_rows(float_dtype("input", result), upstream, values.size(1), read_pointer(values),
-               write_pointer(result), write_pointer(scales));
+    scale_rows(float_dtype("input", input), upstream, unscaled.size(1), read_pointer(unscaled),
+               write_pointer(grad_input), write_pointer(scales));
   }
 
   // Without `needs_weight`, the weight's gradient has no columns.
@@ -116,8 +112,6 @@ class LossBackward {
   Tensor checked_saved(const char* name, const Tensor& saved, at::IntArrayRef shape) const {
     return checked_contiguous(name, saved, in.x.scalar_type(), shape, in.x);
   }
-
-  Tensor grad_, grad_losses_;
 };
 
 }  // namespace torch_ops

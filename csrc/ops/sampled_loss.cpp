@@ -13,7 +13,7 @@ class SharedProducts {
   SharedProducts(const LossInput& in, int64_t groups, int64_t negatives, at::ScalarType operands)
       : type(product_type(operands)),
         dtype(operand_dtype(type)),
-        input(in.rows.scalar_type() == type && in.rows.is_contiguous() ? in.rows : in.x),
+        in_(in),
         groups_(groups),
         size_(in.count() / groups),
         negatives_(negatives),
@@ -24,12 +24,13 @@ class SharedProducts {
 
   // logits (N, K) = input rows^T
   void score(const Tensor& rows, const Tensor& logits) const {
+    const Tensor& input = in_.rows.scalar_type() == type && in_.rows.is_contiguous() ? in_.rows : in_.x;
     run({.m = size_,
          .n = negatives_,
          .k = features_,
          .a = by_group(input, size_),
          .b = by_group(rows, negatives_).transposed()},
-        logits);
+        write_pointer(logits));
   }
   // grad_input (N, D) += grad_logits rows
   void add_grad_input(const Tensor& logits, const Tensor& rows, const Tensor& grad_input) const {
@@ -39,21 +40,26 @@ class SharedProducts {
          .a = grad_logits_in(logits),
          .b = by_group(rows, negatives_),
          .add = true},
-        grad_input);
+        write_pointer(grad_input));
   }
-  // grad_rows (G, K, D) = grad_logits^T sources
-  void sum_grad_rows(const Tensor& logits, const Tensor& sources, const Tensor& grad_rows) const {
+  // Sums over each group, with these `scales` (N,): grad_logits^T input, and the grad_logits themselves.
+  void sum_gradients(const Tensor& logits, const Tensor& scales, SharedGradients sums) const {
+    sum_bias_gradients(dtype, groups_, size_, negatives_, read_pointer(logits), read_pointer(scales),
+                       sums.biases);
+    if (!sums.rows) return;
+    const Tensor sources = allocate(in_.x.sizes(), type, in_.x);
+    scale_rows(dtype, {.grad_losses = read_pointer(scales), .examples = in_.count()}, features_,
+               read_pointer(in_.x), write_pointer(sources), /*scales=*/nullptr);
     run({.m = negatives_,
          .n = features_,
          .k = size_,
          .a = grad_logits_in(logits).transposed(),
          .b = by_group(sources, size_)},
-        grad_rows);
+        sums.rows);
   }
 
   const at::ScalarType type;  // of the operands
   const Dtype dtype;
-  const Tensor input;  // (N, D), contiguous
 
  private:
   Operand by_group(const Tensor& rows, int64_t rows_per_group) const {
@@ -68,25 +74,36 @@ class SharedProducts {
     return {
         .dtype = dtype, .data = read_pointer(logits), .row_stride = stride, .batch_stride = size_ * stride};
   }
-  void run(Product product, const Tensor& result) const {
+  void run(Product product, void* result) const {
     product.operands = dtype;
-    product.c = write_pointer(result);
+    product.c = result;
     product.c_stride = product.n;
     product.batches = groups_;
     product.c_batch_stride = product.m * product.n;
     compute(product);
   }
 
+  const LossInput& in_;
   const int64_t groups_, size_, negatives_, features_;
 };
 
-// Returns the loss, then LossTensors' other four, then the shared negatives' ids and logits' gradients.
+// SharedGradients in one flat tensor, which has `features` values for each row, and then the biases'.
+SharedGradients parts_of(const Tensor& sums, int64_t rows, int64_t features) {
+  if (!sums.numel()) return {};
+  char* const start = write_pointer<char>(sums);
+  return {.rows = features ? start : nullptr, .biases = start + rows * features * sums.element_size()};
+}
+
+// Returns the loss, LossTensors' other four, the shared negatives' ids, and what gives their gradients. For a
+// reduced loss that is SharedGradients, since the upstream gradient will be one factor. Otherwise it is the
+// (N, K) logits as sampled_loss leaves them.
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_loss_forward_op(
     const Tensor& input, const Tensor& target, const Tensor& weight, const OptionalTensor& bias,
     const Tensor& negatives, const OptionalTensor& negative_log_count, const OptionalTensor& target_log_count,
     const OptionalTensor& mask, const OptionalTensor& sample_weight, int64_t ignore_index,
-    std::string_view reduction, std::string_view objective_name, double calibration, bool counts_unlabelled,
-    at::ScalarType operands, int64_t groups, bool needs_grad_input) {
+    std::string_view reduction_name, std::string_view objective_name, double calibration,
+    bool counts_unlabelled, at::ScalarType operands, int64_t groups, bool needs_grad_input, bool needs_weight,
+    bool needs_bias) {
   const CallScope scope(input);
   const Table table = checked_table(weight, bias, input);
   TORCH_CHECK_VALUE(table.rows > 0, "weight must have a row per class, got shape ", weight.sizes());
@@ -124,36 +141,51 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_loss_
 
   const LossTensors out(in, batch.own_width(), needs_grad_input);
   const Tensor shared_ids = allocate({groups, count}, at::kLong, x);
-  const Tensor logits = in.reals({in.count(), groups ? count : 0});
-  if (batch.groups) {
-    const SharedProducts products(in, groups, count, operands);
-    const Tensor rows = allocate({groups, count, table.features}, products.type, x);
-    const Tensor biases = in.reals({groups, count});
-    const SharedNegatives shared{.operand_dtype = products.dtype,
-                                 .ids = write_pointer<int64_t>(shared_ids),
-                                 .rows = write_pointer(rows),
-                                 .biases = write_pointer(biases),
-                                 .logits = write_pointer(logits)};
-    gather_negatives(table, batch, shared);
-    products.score(rows, logits);
-    sampled_loss(table, batch, objective, read_pointer(x), shared, out.outputs());
-    if (needs_grad_input) products.add_grad_input(logits, rows, out.grad_input);
-  } else {
+  const Reduction reduction = checked_reduction(reduction_name);
+  const Tensor weights = checked_reals("sample_weight", sample_weight, in.shape, x);
+  const auto results = [&](const Tensor& loss, const Tensor& saved) {
+    return std::tuple(loss, out.grad_losses, out.grad_input, out.rows, out.grad_logits, shared_ids, saved);
+  };
+  if (!batch.groups) {
     sampled_loss(table, batch, objective, read_pointer(x), {}, out.outputs());
+    return results(out.reduce(weights, reduction), in.reals({0}));
   }
-  return {out.reduce(sample_weight, reduction),
-          out.grad_losses,
-          out.grad_input,
-          out.rows,
-          out.grad_logits,
-          shared_ids,
-          logits};
+
+  const SharedProducts products(in, groups, count, operands);
+  const bool keeps_logits = (needs_weight || needs_bias) && reduction == Reduction::none;
+  const int64_t features = needs_weight ? table.features : 0;
+  const Tensor sums =
+      in.reals({(needs_weight || needs_bias) && !keeps_logits ? groups * count * (features + 1) : 0});
+  const FusedCall call{.operand_dtype = products.dtype,
+                       .reduction = reduction,
+                       .sample_weight = read_pointer(weights),
+                       .shared_ids = write_pointer<int64_t>(shared_ids),
+                       .gradients = parts_of(sums, groups * count, features)};
+  if (!keeps_logits &&
+      try_fused_sampled_loss(table, batch, objective, read_pointer(x), call, out.outputs())) {
+    return results(out.reduce(weights, reduction), sums);
+  }
+
+  const Tensor rows = allocate({groups, count, table.features}, products.type, x);
+  const Tensor biases = in.reals({groups, count}), logits = in.reals({in.count(), count});
+  const SharedNegatives shared{.operand_dtype = products.dtype,
+                               .ids = call.shared_ids,
+                               .rows = write_pointer(rows),
+                               .biases = write_pointer(biases),
+                               .logits = write_pointer(logits)};
+  gather_negatives(table, batch, shared);
+  products.score(rows, logits);
+  sampled_loss(table, batch, objective, read_pointer(x), shared, out.outputs());
+  if (needs_grad_input) products.add_grad_input(logits, rows, out.grad_input);
+  const Tensor loss = out.reduce(weights, reduction);
+  if (sums.numel()) products.sum_gradients(logits, out.grad_losses, call.gradients);
+  return results(loss, keeps_logits ? logits : sums);
 }
 
 std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
     const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& grad_input,
     bool needs_weight, int64_t bias_dim, bool sparse, const Tensor& grad_losses, const Tensor& rows,
-    const Tensor& grad_logits, const Tensor& shared_ids, const Tensor& shared_grad_logits,
+    const Tensor& grad_logits, const Tensor& shared_ids, const Tensor& shared_saved,
     at::ScalarType operands) {
   const CallScope scope(grad);
   const Table table = checked_table(weight, std::nullopt, grad);
@@ -163,31 +195,27 @@ std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
   GradientTerms terms = step.terms(needs_weight);
   const Tensor ids = checked_contiguous("shared_ids", shared_ids, at::kLong, {-1, -1}, in.x);
   const int64_t groups = ids.size(0), count = ids.size(1);
-  Tensor whole_weight, whole_bias;
+  Tensor sums, bias_sums;
   if (ids.numel()) {
-    TORCH_CHECK_VALUE(in.count() % groups == 0, "groups must divide the examples, got ", groups);
-    const Tensor noise = checked_contiguous("shared_grad_logits", shared_grad_logits, in.x.scalar_type(),
-                                            {in.count(), count}, in.x);
-    const SharedProducts products(in, groups, count, operands);
-    whole_weight = in.reals({groups, count, terms.features});
-    whole_bias = in.reals({groups, count});
-    if (needs_weight) {
-      // A scale that all examples share is applied to the K sums, which spares a copy of the input.
-      Tensor sources = products.input;
-      if (is_one_nonzero_value(float_dtype("input", in.x), read_pointer(step.scales), in.count())) {
-        terms.whole_scale = read_pointer(step.scales);
-      } else {
-        sources = allocate(in.x.sizes(), products.type, in.x);
-        step.scale_into(sources, in.x);
-      }
-      products.sum_grad_rows(noise, sources, whole_weight);
+    const int64_t row_values = ids.numel() * terms.features, size = row_values + ids.numel();
+    if (shared_saved.dim() == 1) {
+      check_tensor("grad", grad, in.x.scalar_type(), {}, in.x);
+      sums = checked_contiguous("shared_saved", shared_saved, in.x.scalar_type(), {size}, in.x);
+      bias_sums = sums.narrow(0, row_values, ids.numel()).mul(grad);
+      terms.whole_scale = read_pointer(grad);
+    } else {
+      TORCH_CHECK_VALUE(in.count() % groups == 0, "groups must divide the examples, got ", groups);
+      const Tensor logits =
+          checked_contiguous("shared_saved", shared_saved, in.x.scalar_type(), {in.count(), count}, in.x);
+      sums = in.reals({size});
+      bias_sums = sums.narrow(0, row_values, ids.numel());
+      const SharedProducts products(in, groups, count, operands);
+      products.sum_gradients(logits, step.scales, parts_of(sums, ids.numel(), terms.features));
     }
-    sum_bias_gradients(products.dtype, groups, in.count() / groups, count, read_pointer(noise),
-                       read_pointer(step.scales), write_pointer(whole_bias));
     terms.whole_count = ids.numel();
     terms.whole_ids = read_pointer<int64_t>(ids);
-    terms.whole_weight = read_pointer(whole_weight);
-    terms.whole_bias = read_pointer(whole_bias);
+    terms.whole_weight = read_pointer(sums);
+    terms.whole_bias = read_pointer(bias_sums);
   }
   const auto [grad_weight, grad_bias] =
       table_gradient(terms, step.rows, {table.rows, weight.scalar_type(), bias_dim, sparse});

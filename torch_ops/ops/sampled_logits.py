@@ -38,7 +38,7 @@ def sampled_logits(
     # With little work, a matrix product does not pay for gathering its operand.
     if not groups or (may_look(ids) and input.numel() * ids.shape[-1] < 2**20 and uses_kernels(ids)):
         own_ids = as_rows(ids if ids.shape == shape else ids.expand(shape))
-        logits = row_logits(as_rows(input), own_ids, weight, bias, False, sparse)
+        logits = row_logits(as_rows(input), own_ids, weight, bias, may_be_absent=False, sparse=sparse)
     else:
         ids = checked_ids(ids, weight.shape[0], None, "ids").flatten()
         rows = lookup_rows(weight, ids, sparse)

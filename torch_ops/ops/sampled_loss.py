@@ -15,7 +15,7 @@ from . import conventions
 from .conventions import as_rows, check_rows, checked_id_rows, sharing_groups
 from .kept_negatives import kept_negatives
 from .objectives import OBJECTIVES, CandidateLogits
-from .rows import aten_row_logits, lookup_rows
+from .rows import aten_lookup_rows, aten_row_logits
 from .sampled_logits import shared_logits, shared_operands
 
 
@@ -415,10 +415,12 @@ def _aten_logits(call: _Call, used: UsedIds, log_count: Tensor | None) -> tuple[
         true, noise = logits.view(ids.shape).split([targets.shape[-1], shape[-1]], -1)
         return true, _less(noise, log_count)
     ids, sizes = torch.cat([targets.flatten(), negatives.flatten()]), [targets.numel(), negatives.numel()]
-    target_rows, negative_rows = lookup_rows.aten(weight, ids, call.sparse).split(sizes)
+    target_rows, negative_rows = aten_lookup_rows(weight, ids, sparse=call.sparse).split(sizes)
     input = masked(input.to(accumulator_dtype(weight.dtype)), used.is_counted)
     biases = (
-        input.new_zeros(ids.shape) if bias is None else lookup_rows.aten(bias, ids, call.sparse).flatten()
+        input.new_zeros(ids.shape)
+        if bias is None
+        else aten_lookup_rows(bias, ids, sparse=call.sparse).flatten()
     )
     target_bias, negative_bias = biases.split(sizes)
     true = (target_rows.view(*targets.shape, weight.shape[1]) * input[..., None, :]).sum(-1)
@@ -455,52 +457,59 @@ def _aten_sampled_loss(*args: Any) -> Tensor:
 
 
 def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
-    *arguments, groups, needs_grad_input = args
+    *arguments, groups, needs_grad_input, needs_weight, needs_bias = args
     call = _Call(*arguments, sparse=False)  # type: ignore[misc]
     input, count = call.input, call.negatives.shape[-1]
     targets, shared = call.target.shape[-1] if call.target.dim() == input.dim() else 1, count if groups else 0
     outputs = conventions.fake_forward(
         input, call.weight, call.reduction, targets + count - shared, needs_grad_input
     )
-    shared_grad_logits = outputs[0].new_empty(math.prod(input.shape[:-1]), shared)
-    return *outputs, call.negatives.new_empty(groups, count), shared_grad_logits
+    if not shared or not (needs_weight or needs_bias):
+        saved_shape: tuple[int, ...] = (0,)
+    elif call.reduction == "none":
+        saved_shape = (math.prod(input.shape[:-1]), count)
+    else:
+        saved_shape = (groups * count * (input.shape[-1] + 1 if needs_weight else 1),)
+    return *outputs, call.negatives.new_empty(groups, count), outputs[0].new_empty(saved_shape)
 
 
 _forward = Kernel(
-    f"_sampled_loss_forward({_ARGUMENTS}, SymInt groups, bool needs_grad_input) -> ({', '.join(['Tensor'] * 7)})",
+    f"_sampled_loss_forward({_ARGUMENTS}, SymInt groups, bool needs_grad_input, bool needs_weight,"
+    f" bool needs_bias) -> ({', '.join(['Tensor'] * 7)})",
     _fake_forward,
 ).op
 
 _backward = Kernel(
-    f"_sampled_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor shared_ids, Tensor shared_grad_logits,"
+    f"_sampled_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor shared_ids, Tensor shared_saved,"
     " ScalarType operands) -> (Tensor, Tensor, Tensor)",
     conventions.fake_backward,
 ).op
 
 
-def _run_forward(call: _Call, needs_grad_input: bool) -> tuple[Tensor, ...]:
-    *arguments, _sparse = call
-    return _forward(*arguments, sharing_groups(call.input, call.negatives), needs_grad_input)
+def _run_forward(args: tuple[Any, ...], needs: tuple[bool, ...] = (False,) * 4) -> tuple[Tensor, ...]:
+    """`needs` says which of the operator's first arguments need a gradient."""
+    *arguments, _sparse = args
+    input, _, _, _, negatives, *_ = arguments
+    needs_grad_input, _, needs_weight, needs_bias, *_ = needs
+    return _forward(*arguments, sharing_groups(input, negatives), needs_grad_input, needs_weight, needs_bias)
 
 
 class _SampledLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Tensor:
-        loss, *saved = _run_forward(_Call(*args), needs_grad_input=ctx.needs_input_grad[0])
+        loss, *saved = _run_forward(args, ctx.needs_input_grad)
         tensors, ctx.options = args[:_TENSOR_COUNT], args[_TENSOR_COUNT:]
         ctx.save_for_backward(*tensors, *saved)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, grad_losses, grad_input, rows, grad_logits, shared_ids, shared_grad_logits = (
-            ctx.saved_tensors
-        )
+        *tensors, grad_losses, grad_input, rows, grad_logits, shared_ids, shared_saved = ctx.saved_tensors
         call, needs = _Call(*tensors, *ctx.options), ctx.needs_input_grad
         if needs_aten_backward():
             return backward_through(_sampled_loss.aten, call._replace(sparse=False), needs, [grad])
         needs_weight, bias_dim = conventions.table_needs(needs, call.bias)
-        saved = grad_losses, rows, grad_logits, shared_ids, shared_grad_logits, call.operands
+        saved = grad_losses, rows, grad_logits, shared_ids, shared_saved, call.operands
         gradients = _backward(
             grad, call.input, call.weight, grad_input, needs_weight, bias_dim, call.sparse, *saved
         )
@@ -511,6 +520,6 @@ _sampled_loss: Operator = Operator(
     f"sampled_loss({_ARGUMENTS}, bool sparse) -> Tensor",
     _SampledLoss,
     aten=_aten_sampled_loss,
-    infer=lambda *args: _run_forward(_Call(*args), needs_grad_input=False)[0],
+    infer=lambda *args: _run_forward(args)[0],
     constants=("negative_log_count", "target_log_count", "sample_weight"),
 )
