@@ -163,7 +163,7 @@ def bench_sequences() -> None:
         compare(
             name, step(problem, candidates), eager_and_compiled(plain.softmax_per_sequence, plain_step), 2
         )
-    for length in (64, 16, 1):
+    for length in (64, 16):
         if wanted(name := f"exclude 200 a sequence of {length}, M K=1024"):
             problem = in_sequences(plain.Problem.make(*plain.SHAPES["M"], rows=100_000), length)
             candidates = with_negatives(problem, 1024)[0]

@@ -48,7 +48,7 @@ struct GradientTerms {
   const int64_t* whole_ids = nullptr;  // (whole_count,)
   const void* whole_weight = nullptr;  // (whole_count, features)
   const void* whole_bias = nullptr;    // (whole_count,)
-  const void* whole_scale = nullptr;   // one factor for all of whole_weight, or null for 1
+  const void* whole_scale = nullptr;   // one factor for both, or null for 1
   // Examples that share their sources, as the ids of one bag do: n reads sources[source_rows[n]].
   const int64_t* source_rows = nullptr;  // (examples,), or null. Sorting checks them.
   int64_t source_count = 0;
@@ -76,7 +76,7 @@ struct GradientTerms {
     if (const int64_t k = n - rows.examples; k >= 0) {
       const A scale = whole_scale ? *static_cast<const A*>(whole_scale) : A(1);
       return {static_cast<const A*>(whole_weight) + k * features, scale,
-              static_cast<const A*>(whole_bias)[k]};
+              scale * static_cast<const A*>(whole_bias)[k]};
     }
     A weight = weights ? static_cast<const A*>(weights)[n * rows.width + j] : A(1);
     if (scales) weight *= static_cast<const A*>(scales)[n];

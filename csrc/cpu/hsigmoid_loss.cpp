@@ -45,6 +45,7 @@ void hsigmoid_examples(Table table, TreeBatch batch, const Acc<T>* input, LossOu
   const int block_size = block.examples_for(table, 16);
   for (int64_t walked = begin; walked < end; walked += Paths::kExamples) {
     const int count = std::min<int64_t>(Paths::kExamples, end - walked);
+    check_interrupt();
     paths.walk(batch, walked, count);
     for (int first = 0; first < count; first += block_size) {
       const int last = std::min(first + block_size, count);

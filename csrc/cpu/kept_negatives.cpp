@@ -23,10 +23,11 @@ class IdPositions {
     for (int64_t k = 0; k < count_; ++k) next_[k] = std::exchange(first_[bucket(ids[k])], k);
   }
 
+  // Stops once body(position) gives false.
   template <class Body>
   void for_each(int64_t id, Body body) const {
     for (int64_t k = bits_ ? first_[bucket(id)] : count_ - 1; k >= 0; k = bits_ ? next_[k] : k - 1) {
-      if (ids_[k] == id) body(k);
+      if (ids_[k] == id && !body(k)) return;
     }
   }
 
@@ -43,7 +44,8 @@ void keep_for_examples(const DropRules& rules, uint8_t* kept, int64_t begin, int
   const int64_t count = rules.negatives.width;
   const bool are_shared = rules.negatives.strides[0] == 0;
   IdPositions positions(count, (rules.targets + rules.exclude.width) * (are_shared ? end - begin : 1) > 4);
-  std::vector<int64_t> excluded;  // positions; the examples of a sequence often share them
+  std::vector<int64_t> excluded;                  // positions; the examples of a sequence often share them
+  std::vector<int64_t> last_excluded(count, -1);  // for each position, by which example
   const int64_t *negatives = nullptr, *exclude = nullptr;
   for (int64_t n = begin; n < end; ++n) {
     const bool has_new_negatives = rules.negatives.row<int64_t>(n) != negatives;
@@ -55,13 +57,12 @@ void keep_for_examples(const DropRules& rules, uint8_t* kept, int64_t begin, int
       exclude = rules.exclude.row<int64_t>(n);
       excluded.clear();
       for (int64_t e = 0; e < rules.exclude.width; ++e) {
-        if (rules.is_class(exclude[e]))
-          positions.for_each(exclude[e], [&](int64_t k) { excluded.push_back(k); });
-      }
-      // An id that is listed many times finds its positions as often.
-      if (int64_t(excluded.size()) > count) {
-        std::sort(excluded.begin(), excluded.end());
-        excluded.erase(std::unique(excluded.begin(), excluded.end()), excluded.end());
+        if (!rules.is_class(exclude[e])) continue;
+        positions.for_each(exclude[e], [&](int64_t k) {
+          if (std::exchange(last_excluded[k], n) == n) return false;  // The id is listed again.
+          excluded.push_back(k);
+          return true;
+        });
       }
     }
 
@@ -76,7 +77,10 @@ void keep_for_examples(const DropRules& rules, uint8_t* kept, int64_t begin, int
     for (int64_t t = 0; t < rules.targets; ++t) {
       const int64_t id = rules.target_ids[n * rules.targets + t];
       if (id == rules.ignore_index) continue;
-      positions.for_each(id, [&](int64_t k) { row[k] = !rules.removes_hits && (!mask || mask[k]); });
+      positions.for_each(id, [&](int64_t k) {
+        row[k] = !rules.removes_hits && (!mask || mask[k]);
+        return true;
+      });
     }
   }
 }

@@ -144,11 +144,21 @@ class SharedLogits {
 };
 
 template <class T>
-void prefetch_own_rows(const RowList<T>& list, const SampledBatch& batch, int64_t n) {
+SIMD_INLINE void prefetch_own_rows(const RowList<T>& list, const SampledBatch& batch, int64_t n) {
   for (int64_t t = 0; t < batch.targets; ++t) list.prefetch(batch.target_ids[n * batch.targets + t]);
   if (batch.groups) return;
   const int64_t* ids = batch.negative_ids.row<int64_t>(n);
   for (int64_t k = 0; k < batch.negatives; ++k) list.prefetch(ids[k]);
+}
+
+// Each example of a group starts to fetch a few of the next group's negatives.
+SIMD_INLINE void prefetch_next_negatives(const Table& table, const SampledBatch& batch, int64_t n) {
+  const int64_t size = batch.group_size(), share = std::min<int64_t>(ceil_div(batch.negatives, size), 8);
+  if (n + size >= batch.examples) return;
+  const int64_t* ids = batch.negative_ids.row<int64_t>(n + size);
+  for (int64_t k = n % size * share, end = std::min(k + share, batch.negatives); k < end; ++k) {
+    if (uint64_t(ids[k]) < uint64_t(table.rows)) prefetch_row(table, ids[k]);
+  }
 }
 
 // Adds example n's own rows to the block, and their log counts to that list. Returns how many are targets.
@@ -209,6 +219,7 @@ void sampled_examples(Table table, SampledBatch batch, Objective objective, cons
       const Logits<A> target_logits = own_logits(block.start_of(i), middle);
       losses[i] = has_terms ? block.sum_of_terms(i) : A(0);
       if (batch.groups) {
+        prefetch_next_negatives(table, batch, first + i);
         losses[i] += shared.loss(first + i, target_logits, is_counted(i));
       } else if (!has_terms && is_counted(i)) {
         losses[i] = example_loss(objective, target_logits, own_logits(middle, block.start_of(i + 1)));

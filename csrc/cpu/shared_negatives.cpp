@@ -43,25 +43,15 @@ void for_each_group(int64_t columns, int64_t flat_begin, int64_t flat_end, const
 template <class P>
 void gather_rows(const Table& table, const int64_t* ids, int64_t count, P* rows, Acc<P>* biases) {
   constexpr int64_t kAhead = 8;
-  const int64_t size = gemm::size_of(table.dtype), features = table.features;
-  const auto row_of = [&](int64_t id) {
-    return static_cast<const char*>(table.weight) + id * table.row_stride * size;
-  };
-  const auto bias_of = [&](int64_t id) {
-    return static_cast<const char*>(table.bias) + id * table.bias_stride * size;
-  };
+  const int64_t features = table.features;
   for (int64_t k = 0; k < count; ++k) {
-    if (const int64_t later = k + kAhead < count ? ids[k + kAhead] : -1; later >= 0) {
-      for (int64_t at = 0; at < std::min<int64_t>(features * size, 512); at += 64)
-        __builtin_prefetch(row_of(later) + at);
-      if (table.bias) __builtin_prefetch(bias_of(later));
-    }
+    if (k + kAhead < count && ids[k + kAhead] >= 0) prefetch_row(table, ids[k + kAhead]);
     biases[k] = 0;
     if (ids[k] < 0) {
       std::fill_n(rows + k * features, features, P(0));
       continue;
     }
-    gemm::convert(table.dtype, row_of(ids[k]), table.column_stride, features, gemm::kDtype<P>,
+    gemm::convert(table.dtype, row_bytes(table, ids[k]), table.column_stride, features, gemm::kDtype<P>,
                   rows + k * features);
     if (table.bias) dispatch(table.dtype, [&]<class T>() { biases[k] = table.bias_of<T>(ids[k]); });
   }

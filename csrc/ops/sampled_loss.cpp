@@ -97,7 +97,7 @@ SharedGradients parts_of(const Tensor& sums, int64_t rows, int64_t features) {
 // Returns the loss, LossTensors' other four, the shared negatives' ids, and what gives their gradients. For a
 // reduced loss that is SharedGradients, since the upstream gradient will be one factor. Otherwise it is the
 // (N, K) logits as sampled_loss leaves them.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_loss_forward_op(
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> sampled_loss_forward_op(
     const Tensor& input, const Tensor& target, const Tensor& weight, const OptionalTensor& bias,
     const Tensor& negatives, const OptionalTensor& negative_log_count, const OptionalTensor& target_log_count,
     const OptionalTensor& mask, const OptionalTensor& sample_weight, int64_t ignore_index,
@@ -140,18 +140,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_loss_
                            .groups = count ? groups : 0};
 
   const LossTensors out(in, batch.own_width(), needs_grad_input);
-  const Tensor shared_ids = allocate({groups, count}, at::kLong, x);
   const Reduction reduction = checked_reduction(reduction_name);
   const Tensor weights = checked_reals("sample_weight", sample_weight, in.shape, x);
-  const auto results = [&](const Tensor& loss, const Tensor& saved) {
+  const auto results = [&](const Tensor& loss, const OptionalTensor& shared_ids,
+                           const OptionalTensor& saved) {
     return std::tuple(loss, out.grad_losses, out.grad_input, out.rows, out.grad_logits, shared_ids, saved);
   };
   if (!batch.groups) {
     sampled_loss(table, batch, objective, read_pointer(x), {}, out.outputs());
-    return results(out.reduce(weights, reduction), in.reals({0}));
+    return results(out.reduce(weights, reduction), std::nullopt, std::nullopt);
   }
 
   const SharedProducts products(in, groups, count, operands);
+  const Tensor shared_ids = allocate({groups, count}, at::kLong, x);
   const bool keeps_logits = (needs_weight || needs_bias) && reduction == Reduction::none;
   const int64_t features = needs_weight ? table.features : 0;
   const Tensor sums =
@@ -163,7 +164,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_loss_
                        .gradients = parts_of(sums, groups * count, features)};
   if (!keeps_logits &&
       try_fused_sampled_loss(table, batch, objective, read_pointer(x), call, out.outputs())) {
-    return results(out.reduce(weights, reduction), sums);
+    return results(out.reduce(weights, reduction), shared_ids, sums);
   }
 
   const Tensor rows = allocate({groups, count, table.features}, products.type, x);
@@ -179,13 +180,13 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> sampled_loss_
   if (needs_grad_input) products.add_grad_input(logits, rows, out.grad_input);
   const Tensor loss = out.reduce(weights, reduction);
   if (sums.numel()) products.sum_gradients(logits, out.grad_losses, call.gradients);
-  return results(loss, keeps_logits ? logits : sums);
+  return results(loss, shared_ids, keeps_logits ? logits : sums);
 }
 
 std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
     const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& grad_input,
     bool needs_weight, int64_t bias_dim, bool sparse, const Tensor& grad_losses, const Tensor& rows,
-    const Tensor& grad_logits, const Tensor& shared_ids, const Tensor& shared_saved,
+    const Tensor& grad_logits, const OptionalTensor& shared_ids, const OptionalTensor& shared_saved,
     at::ScalarType operands) {
   const CallScope scope(grad);
   const Table table = checked_table(weight, std::nullopt, grad);
@@ -194,28 +195,27 @@ std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
   const LossInput& in = step.in;
   GradientTerms terms = step.terms(needs_weight);
   const Tensor ids = checked_contiguous("shared_ids", shared_ids, at::kLong, {-1, -1}, in.x);
-  const int64_t groups = ids.size(0), count = ids.size(1);
-  Tensor sums, bias_sums;
-  if (ids.numel()) {
+  Tensor sums;
+  if (shared_ids) {
+    TORCH_CHECK_VALUE(ids.numel() && shared_saved, "shared_ids must not be empty, and need shared_saved");
+    const int64_t groups = ids.size(0), count = ids.size(1);
     const int64_t row_values = ids.numel() * terms.features, size = row_values + ids.numel();
-    if (shared_saved.dim() == 1) {
+    if (shared_saved->dim() == 1) {
       check_tensor("grad", grad, in.x.scalar_type(), {}, in.x);
       sums = checked_contiguous("shared_saved", shared_saved, in.x.scalar_type(), {size}, in.x);
-      bias_sums = sums.narrow(0, row_values, ids.numel()).mul(grad);
       terms.whole_scale = read_pointer(grad);
     } else {
       TORCH_CHECK_VALUE(in.count() % groups == 0, "groups must divide the examples, got ", groups);
       const Tensor logits =
           checked_contiguous("shared_saved", shared_saved, in.x.scalar_type(), {in.count(), count}, in.x);
       sums = in.reals({size});
-      bias_sums = sums.narrow(0, row_values, ids.numel());
       const SharedProducts products(in, groups, count, operands);
       products.sum_gradients(logits, step.scales, parts_of(sums, ids.numel(), terms.features));
     }
     terms.whole_count = ids.numel();
     terms.whole_ids = read_pointer<int64_t>(ids);
     terms.whole_weight = read_pointer(sums);
-    terms.whole_bias = read_pointer(bias_sums);
+    terms.whole_bias = read_pointer<char>(sums) + row_values * sums.element_size();
   }
   const auto [grad_weight, grad_bias] =
       table_gradient(terms, step.rows, {table.rows, weight.scalar_type(), bias_dim, sparse});

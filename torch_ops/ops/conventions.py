@@ -29,10 +29,11 @@ def check_table(input: Tensor, weight: Tensor, bias: Tensor | None, sparse: bool
     check_tensor("input", input, FLOATS)
     check_tensor("weight", weight, FLOATS, input)
     check_input_dtype("input", input, weight)
-    if weight.dim() != 2:
-        raise ValueError(f"weight must have shape (rows, features), got {tuple(weight.shape)}")
-    rows, features = weight.shape
-    if not input.dim() or input.shape[-1] != features:
+    shape = weight.shape
+    if len(shape) != 2:
+        raise ValueError(f"weight must have shape (rows, features), got {tuple(shape)}")
+    rows, features = shape
+    if not input.ndim or input.shape[-1] != features:
         raise ValueError(f"input must have shape (*, {features}) to match weight, got {tuple(input.shape)}")
     if bias is not None:
         check_tensor("bias", bias, (weight.dtype,), input)

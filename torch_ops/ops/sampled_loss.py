@@ -456,7 +456,7 @@ def _aten_sampled_loss(*args: Any) -> Tensor:
     return conventions.reduce_losses(losses, is_counted, call.sample_weight, call.reduction)
 
 
-def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
+def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     *arguments, groups, needs_grad_input, needs_weight, needs_bias = args
     call = _Call(*arguments, sparse=False)  # type: ignore[misc]
     input, count = call.input, call.negatives.shape[-1]
@@ -464,7 +464,9 @@ def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
     outputs = conventions.fake_forward(
         input, call.weight, call.reduction, targets + count - shared, needs_grad_input
     )
-    if not shared or not (needs_weight or needs_bias):
+    if not shared:
+        return *outputs, None, None
+    if not (needs_weight or needs_bias):
         saved_shape: tuple[int, ...] = (0,)
     elif call.reduction == "none":
         saved_shape = (math.prod(input.shape[:-1]), count)
@@ -475,12 +477,12 @@ def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
 
 _forward = Kernel(
     f"_sampled_loss_forward({_ARGUMENTS}, SymInt groups, bool needs_grad_input, bool needs_weight,"
-    f" bool needs_bias) -> ({', '.join(['Tensor'] * 7)})",
+    " bool needs_bias) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     _fake_forward,
 ).op
 
 _backward = Kernel(
-    f"_sampled_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor shared_ids, Tensor shared_saved,"
+    f"_sampled_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor? shared_ids, Tensor? shared_saved,"
     " ScalarType operands) -> (Tensor, Tensor, Tensor)",
     conventions.fake_backward,
 ).op
