@@ -122,8 +122,8 @@ def test_rare_words_become_one():
     [
         ("café".encode("utf-16"), "a.txt", "not utf-8 text.*--encoding"),
         ("cafe".encode("utf-16-le"), "a.txt", "not utf-8 text.*--encoding"),
-        (gzip.compress(b"some text")[:-9], "a.gz", "cannot read"),
-        (gzip.compress(b"some text")[:10] + b"\xff" * 20, "a.gz", "cannot read"),
+        (gzip.compress(b"some text", mtime=0)[:-9], "a.gz", "cannot read"),
+        (gzip.compress(b"some text", mtime=0)[:10] + b"\xff" * 20, "a.gz", "cannot read"),
         (b"some text", "a.zip", "cannot read"),
     ],
 )
