@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_ops import optim
-from torch_ops import EmbeddingBags
+from torch_ops import EmbeddingBags, optim
 
 from .harness import Call, Settings, compare, medians, peak_bytes, report_at_most, wanted
 

@@ -24,8 +24,7 @@ from sklearn.model_selection import train_test_split
 from tables import Layout, TableError, as_ids, as_numbers, read_table
 from torch import Tensor, nn
 
-from torch_ops import BatchBucketize, BucketEmbedding, optim
-from torch_ops import EmbeddingBags
+from torch_ops import BatchBucketize, BucketEmbedding, EmbeddingBags, optim
 
 LEAST_ROWS_PER_CLASS = 5  # One to test on, one to choose the epoch by, and some to learn from.
 LEAST_ROWS_PER_VALUE = 2  # A rarer value teaches its column's row for unknown ones.

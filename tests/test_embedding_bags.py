@@ -14,8 +14,7 @@ from tests.contract import (
     assert_identical,
     cotangent,
 )
-from torch_ops import optim, use_backend
-from torch_ops import EmbeddingBags, embedding_bags
+from torch_ops import EmbeddingBags, embedding_bags, optim, use_backend
 
 SIZES = [4, 1, 6]
 OFFSETS = [0, 4, 5, 11]

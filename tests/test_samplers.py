@@ -81,6 +81,8 @@ def test_back_ends_make_the_same_draws(device, name):
 @pytest.mark.kernels
 @pytest.mark.parametrize("name", ["log-uniform, few left", "unigram"])
 def test_survives_bad_arguments_through_torch_ops(name):
+    in_batch = InBatchSampler(ZIPF, SAMPLERS[name][0]())
+    assert_survives_bad_arguments(lambda: in_batch.candidates(torch.arange(3), 4, shared=name == "unigram"))
     assert_survives_bad_arguments(lambda: SAMPLERS[name][0]().candidates(torch.arange(3), 4))
 
 
@@ -121,6 +123,25 @@ def test_int32_ids(device, make):
 
     ids = torch.tensor([4, 0, 4], device=device)
     assert_identical(results(ids.int()), results(ids))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("extra", "shared"),
+    [(None, True), (UniformSampler(200, exclude=[5]), True), (UniformSampler(200), False)],
+)
+@pytest.mark.parametrize("shape", [(0, 1), (1, 1), (3, 0), (2, 9, 3), (270, 1)])
+def test_back_ends_make_the_same_in_batch_candidates(device, extra, shared, shape):
+    sampler = InBatchSampler(without(ZIPF, [3, 5]), extra).to(device)
+    target = torch.randint(-2, 9, shape, device=device)
+
+    def draw():
+        torch.manual_seed(0)
+        return sampler.draw(target.where(target >= 0, -100), 4, shared, multi_target=True, shift=0.5)
+
+    with torch_ops.use_backend("aten"):
+        expected = draw()
+    assert_close(draw(), expected)
 
 
 def test_in_batch_negatives_are_never_repeated_for_each_example():

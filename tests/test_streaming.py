@@ -15,7 +15,7 @@ from tests.contract import (
     assert_survives_bad_arguments,
     fixed_entries,
 )
-from torch_ops import optim, use_backend, InBatchSampler, SampledSoftmax, UniformSampler, UnigramSampler
+from torch_ops import InBatchSampler, SampledSoftmax, UniformSampler, UnigramSampler, optim, use_backend
 
 
 def frequencies(sampler, target):
@@ -151,7 +151,10 @@ def test_an_averaged_copy_follows_the_counts():
 
 def divergence_after_training(head, truth, steps):
     """One input, so the head has one distribution to learn."""
-    input, optimizer = torch.ones(256, 1), optim.AdamW(head.parameters(), lr=0.05, betas=(0.9, 0.95), weight_decay=0)
+    input, optimizer = (
+        torch.ones(256, 1),
+        optim.AdamW(head.parameters(), lr=0.08, betas=(0.9, 0.95), weight_decay=0),
+    )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.02, steps)
     for target in torch.multinomial(truth, steps * 256, replacement=True).view(steps, 256):
         optimizer.zero_grad()
@@ -172,10 +175,10 @@ def test_a_head_learns_as_with_the_true_counts_and_follows_a_change(has_extra):
         SampledSoftmax(1, 400, sampler=each, num_negatives=64, bias=False) for each in samplers
     )
     with use_backend("native"):
-        assert divergence_after_training(streaming, truth, 700) < min(
-            divergence_after_training(known, truth, 700) + 0.003, 0.01
+        assert divergence_after_training(streaming, truth, 500) < min(
+            divergence_after_training(known, truth, 500) + 0.003, 0.01
         )
-        assert divergence_after_training(streaming, truth.roll(100), 1200) < 0.01
+        assert divergence_after_training(streaming, truth.roll(100), 900) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 
 #include "common/bag_sums.h"
 #include "ops/rows.h"
+#include "ops/rows_memory.h"
 
 namespace torch_ops {
 
@@ -21,7 +22,7 @@ class GatheredTable {
   Tensor allocate_sums(at::IntArrayRef bags) const {
     at::DimVector shape(bags);
     shape.push_back(table.features);
-    return allocate(shape, weight_.scalar_type(), weight_);
+    return allocate_recycled(shape, weight_.scalar_type(), weight_);
   }
 };
 

@@ -52,8 +52,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> look_up_bags(const Tensor& ids, const
   const Tensor ends = lengths ? checked_integers("lengths", *lengths, ids).view(-1).cumsum(0) : Tensor();
 
   const bool has_owners = lengths && ForBackward, has_scales = lengths && is_mean;
-  const Tensor rows = allocate({terms}, at::kLong, ids);
-  const Tensor owners = ForBackward ? allocate({has_owners ? terms : 0}, at::kLong, ids) : Tensor();
+  const Tensor rows = allocate_recycled({terms}, at::kLong, ids);
+  const Tensor owners = ForBackward ? allocate_recycled({has_owners ? terms : 0}, at::kLong, ids) : Tensor();
   const Tensor scales = ForBackward || has_scales || id_weights
                             ? allocate({has_scales ? count : 0}, accumulator_type(weight), ids)
                             : Tensor();

@@ -1,4 +1,4 @@
-"""Makes the ranks agree, once, on what does not travel at every step."""
+"""Makes the ranks agree on what is no gradient: fixed state once, and streaming counts after each step."""
 
 import zlib
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._core.fixed_state import FixedState
+from ..sampling.streaming import StreamingCounts
 
 _SHOWN = 1000  # characters of the shapes that an error shows; a checksum stands for the rest
 
@@ -16,7 +17,7 @@ def fixed_buffers(model: nn.Module) -> dict[str, Tensor]:
     """The trees, sampling tables and boundaries, which training never changes."""
     return {
         f"{prefix}.{name}".lstrip("."): module.fixed_state()[name]
-        for prefix, module in model.named_modules()
+        for prefix, module in model.named_modules(remove_duplicate=False)
         if isinstance(module, FixedState)
         for name, _ in module.named_buffers(recurse=False)
     }
@@ -53,3 +54,22 @@ def broadcast_(tensors: Sequence[Tensor], group: dist.ProcessGroup, source: int 
         data = tensor.to(device).contiguous()
         dist.broadcast(data, group=group, group_src=source)
         tensor.copy_(data)
+
+
+def streaming_counts(model: nn.Module) -> list[StreamingCounts]:
+    return [module for module in model.modules() if isinstance(module, StreamingCounts)]
+
+
+def share_counts(counters: Sequence[StreamingCounts], group: dist.ProcessGroup) -> None:
+    """Adds the other ranks' targets since the last call, so that all agree on which classes occur."""
+    for counter in counters:
+        ids = torch.cat([counter.steps.new_empty(0), *(counter.unshared or ())])
+        counter.unshared = []
+        longest = ids.new_tensor(len(ids))
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group)
+        if size := int(longest):
+            by_rank = [ids.new_empty(size) for _ in range(group.size())]
+            dist.all_gather(by_rank, nn.functional.pad(ids, (0, size - len(ids)), value=-1), group)
+            by_rank[group.rank()].fill_(-1)
+            others = torch.cat(by_rank)
+            counter.add(others[others >= 0])

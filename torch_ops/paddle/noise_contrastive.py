@@ -1,3 +1,4 @@
+import functools
 import math
 from typing import Any
 
@@ -65,7 +66,11 @@ def nce(
     _check(input, label, weight, bias, sample_weight, is_sparse)
     check_draws("num_neg_samples", num_neg_samples, 1)
     check_integer("seed", seed)
-    noise = _make_sampler(sampler, weight.shape[0], custom_dist).to(input.device)
+    check_choice("sampler", sampler, (*SAMPLERS, 0, 1, 2))
+    if custom_dist is None:
+        noise = _formula_sampler(sampler, weight.shape[0], input.device)
+    else:
+        noise = _make_sampler(sampler, weight.shape[0], custom_dist).to(input.device)
     if custom_neg_classes is None:
         generator = torch.Generator(input.device).manual_seed(seed) if seed else None
         negatives = noise.sample((input.shape[0], num_neg_samples), generator=generator)
@@ -193,6 +198,11 @@ def _make_sampler(kind: str | int, classes: int, custom_dist: Counts | None) -> 
     if sampler.num_classes != classes:
         raise ValueError(f"custom_dist must have shape ({classes},), got ({sampler.num_classes},)")
     return sampler
+
+
+@functools.lru_cache(16)
+def _formula_sampler(kind: str | int, classes: int, device: torch.device) -> PaddleSampler:
+    return _make_sampler(kind, classes, None).to(device)
 
 
 class _CustomSampler(UnigramSampler):

@@ -2,17 +2,12 @@
 
 import copy
 import math
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._core.arrays import Counts
-from .._core.ids import require
-from .._core.private import is_transformed
-from .._core.registration import is_traced
-from ..ops.sampler import never_drawn
+from ..ops.in_batch_candidates import in_batch_candidates
 from .candidates import Candidates
 from .samplers import Sampler, TableSampler, UnigramSampler, check_draws, checked_classes
 from .streaming import StreamingCounts
@@ -104,12 +99,12 @@ class InBatchSampler(Sampler):
 
     def _log_frequencies(
         self, targets: Tensor, drawn: Tensor | None, ignore_index: int
-    ) -> tuple[Tensor, ...]:
+    ) -> tuple[Tensor, Tensor | None]:
         frequencies = self.frequencies
         if isinstance(frequencies, StreamingCounts):
             return frequencies.observe(targets, drawn, ignore_index)
         own = frequencies.target_log_prob(targets, ignore_index)
-        return (own,) if drawn is None else (own, frequencies.log_prob(drawn))
+        return own, None if drawn is None else frequencies.log_prob(drawn)
 
     def draw(
         self,
@@ -125,54 +120,31 @@ class InBatchSampler(Sampler):
     ) -> Candidates:
         examples = target.shape[:-1] if multi_target else target.shape
         targets = target.reshape(math.prod(examples), target.shape[-1] if multi_target else 1)
-        is_counted = targets != ignore_index
-        # How many of the batch's targets one example sees as negatives, on average.
-        counted_examples = is_counted.any(1).sum(dtype=torch.float32).clamp(min=1)
-        log_others = (is_counted.sum() * (1 - 1 / counted_examples)).log()
-
-        extra = None
+        drawn = drawn_log_count = extra_log_count = None
         if self.extra is not None:
-            extra = _Draws._make(
-                self.extra.draw(
-                    targets,
-                    num_negatives,
-                    shared=shared,
-                    multi_target=True,
-                    ignore_index=ignore_index,
-                    generator=generator,
-                )
+            drawn, drawn_log_count, extra_log_count, _ = self.extra.draw(
+                targets,
+                num_negatives,
+                shared,
+                multi_target=True,
+                ignore_index=ignore_index,
+                generator=generator,
             )
-        frequency, *drawn_frequency = self._log_frequencies(
-            targets, None if extra is None else extra.negatives, ignore_index
+        frequency, drawn_frequency = self._log_frequencies(targets, drawn, ignore_index)
+        negatives, negative_log_count, target_log_count, mask = in_batch_candidates(
+            targets,
+            frequency,
+            drawn,
+            drawn_frequency,
+            drawn_log_count,
+            extra_log_count,
+            shift or 0.0,
+            ignore_index,
+            must_be_drawable,
         )
-        log_count, is_drawable = frequency + log_others, frequency > -torch.inf
-        is_negative = (is_counted & is_drawable).flatten()
-        negatives, negative_count = targets.masked_fill(~is_counted, 0).flatten(), log_count.flatten()
-        if extra is not None:
-            log_count = torch.logaddexp(log_count, extra.target_log_count)
-            is_drawable = is_drawable | (extra.target_log_count > -torch.inf)
-            drawn_count = torch.logaddexp(drawn_frequency[0] + log_others, extra.negative_log_count)
-            rows = extra.negatives.shape[:-1]
-            negatives = torch.cat([negatives.expand(*rows, -1), extra.negatives], -1)
-            negative_count = torch.cat([log_count.flatten().expand(*rows, -1), drawn_count], -1)
-            is_negative = F.pad(is_negative, (0, num_negatives), value=True)
-        if must_be_drawable and not is_traced(target) and not is_transformed():
-            require(is_drawable, lambda: never_drawn(int(targets[~is_drawable][0])))
-
-        own = torch.arange(targets.numel(), device=target.device).view(targets.shape)
-        mask = is_negative.expand(targets.shape[0], -1).scatter(1, own, False)
-        mask = mask.view(*examples, is_negative.shape[0])
+        mask = mask.view(*examples, mask.shape[1])
         if negatives.dim() > 1:
-            negatives, negative_count = negatives.view(mask.shape), negative_count.view(mask.shape)
+            negatives, negative_log_count = negatives.view(mask.shape), negative_log_count.view(mask.shape)
         if shift is None:
             return Candidates(negatives, mask=mask)
-        return Candidates(negatives, negative_count + shift, log_count.view(target.shape) + shift, mask)
-
-
-class _Draws(NamedTuple):
-    """`Candidates` that are known to have their log counts."""
-
-    negatives: Tensor
-    negative_log_count: Tensor
-    target_log_count: Tensor
-    mask: None
+        return Candidates(negatives, negative_log_count, target_log_count.view(target.shape), mask)

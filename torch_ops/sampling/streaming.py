@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,7 @@ class StreamingCounts(FixedState):
     total: Tensor = fixed_tensor("total")
     steps: Tensor = fixed_tensor("steps")
     checksum: Tensor = fixed_tensor("checksum")  # of the others, as they were last saved
+    _last_absent: tuple[int, Tensor] | None  # `never_drawn`, and the step that it was worked out at
     _running = ("counts", "last_steps", "total", "steps", "checksum")
 
     def __init__(self, num_classes: int, half_life: float) -> None:
@@ -44,6 +46,7 @@ class StreamingCounts(FixedState):
         self.half_life: float = float(half_life)
         self._rate: float = min(math.log(2) / self.half_life, 100.0)
         self._recent_calls: RecentCalls = RecentCalls()
+        self.unshared: list[Tensor] | None = None  # Under `data_parallel`, the targets that other ranks lack.
         zeros = torch.zeros(num_classes, dtype=torch.int64, device="cpu")
         self._hold({name: zeros if name in ("counts", "last_steps") else zeros[0] for name in self._running})
 
@@ -56,7 +59,7 @@ class StreamingCounts(FixedState):
             raise ValueError("its counts do not have the checksum that they were saved with")
 
     def _derived_state(self, state: State) -> State:
-        self._last_absent: tuple[int, Tensor] | None = None
+        self._last_absent = None
         return {}
 
     def _recent(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,13 +89,15 @@ class StreamingCounts(FixedState):
             self._last_absent = int(steps), is_absent
         return is_absent
 
-    def observe(self, target: Tensor, others: Tensor | None, ignore_index: int) -> tuple[Tensor, ...]:
+    def observe(
+        self, target: Tensor, others: Tensor | None, ignore_index: int
+    ) -> tuple[Tensor, Tensor | None]:
         """The log frequencies of `target`, which is counted in training mode, and of `others` if given."""
 
-        def log_frequencies() -> tuple[Tensor, ...]:
+        def log_frequencies() -> tuple[Tensor, Tensor | None]:
             own = self._count(target, ignore_index) if self.training else self._peek(target, ignore_index)
             if others is None:
-                return (own,)
+                return own, None
             counts, total = self._recent(others)
             return own, (counts / total.clamp(min=1)).log()
 
@@ -102,9 +107,23 @@ class StreamingCounts(FixedState):
         self._stop_following()
         state = self._state_for(target)
         counts, last_steps = state["counts"], state["last_steps"]
+        if self.unshared is not None:
+            self.unshared.append(target.masked_fill(target == ignore_index, -1).flatten())
         return count_classes(
             target, counts, last_steps, state["total"], state["steps"], self._rate, ignore_index
         )
+
+    def add(self, ids: Tensor) -> None:
+        """Counts checked targets of other processes, as part of the last step."""
+        state, self._last_absent = self.fixed_state(), None
+        counts, last_steps, steps = state["counts"], state["last_steps"], state["steps"]
+        counts[ids] = decayed(counts[ids], steps - last_steps[ids], self._rate)
+        last_steps[ids] = steps
+        counts.index_add_(0, ids, torch.full_like(ids, ONE))
+        state["total"].add_(ONE * len(ids))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"unshared": None, "_last_absent": None}
 
     def _peek(self, target: Tensor, ignore_index: int) -> Tensor:
         ids = checked_ids(target, self.num_classes, ignore_index, "target")
