@@ -26,12 +26,18 @@ with torch_ops.use_backend("native"):
     torch_ops.backend("cpu")
 print(*sorted(kernels("CPU") - kernels("CUDA")))
 """
-# On a GPU these run on ATen's products and sorts.
+# On a GPU these passes over the table are made of ATen's products, with `_chunk_sums` between them.
 CPU_ONLY = {
-    "torch_ops::_all_logits",
-    "torch_ops::_log_sum_backward",
-    "torch_ops::_scan_logits",
-    "torch_ops::_tree_topk",
+    f"torch_ops::{name}"
+    for name in (
+        "_add_gradients",
+        "_all_logits",
+        "_quantile_classes",
+        "_rank_counts",
+        "_scan_table",
+        "_search_codes",
+        "_topk_logits",
+    )
 }
 
 
