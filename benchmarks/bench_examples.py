@@ -100,23 +100,25 @@ class PlainRecommender(nn.Module):
 def bench_recommender() -> None:
     recommender = example("recommender")
     options = recommender.parse_options([])
-    data = recommender.Histories.split(recommender.complete_journey(), options.test_share, options.min_count)
+    data = recommender.Histories.split(
+        recommender.complete_journey(), options.validation_share, options.test_share, options.min_count
+    )
     starts, lengths = data.training_windows(options.steps)
     batches = [
         (data, starts[each], lengths[each]) for each in torch.randperm(len(starts)).split(options.batch_size)
     ]
-    model = recommender.Recommender(data, options.dimensions, options.negatives, "sampled")
-    twin = PlainRecommender(model, recommender.unroll)
-    model.loss = "full"
-    plain.assert_agree(model(*batches[0]), twin(*batches[0]))
-    model.loss = "sampled"
+    sizes = options.dimensions, options.negatives
+    model = recommender.Recommender(data, "sampled", *sizes, history=options.history[-1])
+    exact = recommender.Recommender(data, "full", *sizes, history=0)
+    twin = PlainRecommender(exact, recommender.unroll)
+    plain.assert_agree(exact(*batches[0]), twin(*batches[0]))
 
     def stepping(model: nn.Module, optimizer: torch.optim.Optimizer, *loss: Any) -> Call:
         stream = itertools.cycle(batches)
         return lambda: recommender.train_step(model, optimizer, *next(stream), *loss)
 
-    ours = stepping(model, recommender.optim.AdamW(model.parameters(), recommender.RATES["sampled"]))
-    optimizer = torch.optim.AdamW(twin.parameters(), recommender.RATES["full"], fused=True)
+    ours = stepping(model, recommender.optim.AdamW(model.parameters(), options.lr[0]))
+    optimizer = torch.optim.AdamW(twin.parameters(), options.lr[0], fused=True)
     baselines = {"eager": stepping(twin, optimizer)}
     if Settings.compile:  # The compiler does not take nn.GRU, and the time is in the loss.
         compiled_loss = torch.compile(full_softmax, dynamic=True)

@@ -11,6 +11,7 @@ from tables import Layout, TableError, as_ids, as_numbers, read_table, refuse_ro
 from torch import Tensor
 
 COLUMNS = ["user", "item", "time"]
+TRAINING, VALIDATION, TEST = range(3)
 
 
 def complete_journey() -> pd.DataFrame:
@@ -81,42 +82,45 @@ class Histories:
     counts: Tensor  # (V,): how often each item occurs in the training period
     items: Tensor  # (events,)
     gaps: Tensor  # (events,): time since the user's previous event, NaN for the first
-    is_test: Tensor  # (events,)
+    periods: Tensor  # (events,): TRAINING, VALIDATION or TEST
+    offsets: Tensor  # (events,): how many events of the same user come before
 
     @classmethod
-    def split(cls, log: pd.DataFrame, test_share: float, min_count: int) -> "Histories":
-        """The latest `test_share` of events are for testing. Items that were rare before them are dropped."""
+    def split(
+        cls, log: pd.DataFrame, validation_share: float, test_share: float, min_count: int
+    ) -> "Histories":
+        """The latest events are for testing, and those before them for validation. Rare items are dropped."""
         # Events at the same moment have no order. A file often sorts them by item, which a model would learn.
         log = log.sample(frac=1, random_state=0).sort_values("time", kind="stable")
-        log = log.assign(is_test=log["time"] > log["time"].quantile(1 - test_share))
-        counts = log["item"][~log["is_test"]].value_counts()
+        ends = log["time"].quantile([1 - test_share - validation_share, 1 - test_share])
+        log = log.assign(period=ends.to_numpy().searchsorted(log["time"]))
+        counts = log["item"][log["period"] == TRAINING].value_counts()
         counts = counts[counts >= min_count]
         log = log.assign(item=counts.index.get_indexer(log["item"]), user=log["user"].factorize()[0])
         log = log[log["item"] >= 0].sort_values("user", kind="stable")
         gaps = log.groupby("user")["time"].diff()
-        if log["is_test"][gaps.notna()].nunique() < 2:
+        if log["period"][gaps.notna()].nunique() < 3:
             raise TableError(
-                "too few events: both the training and the test period need a user who returns, "
+                "too few events: the training, validation and test periods each need a user who returns, "
                 f"to an item that the training period has at least {min_count} times (--min-count)"
             )
-        columns = (counts, log["item"], gaps, log["is_test"])
+        columns = (counts, log["item"], gaps, log["period"], log.groupby("user").cumcount())
         return cls(list(map(str, counts.index)), *(torch.tensor(column.to_numpy()) for column in columns))
-
-    def _offsets(self) -> Tensor:
-        """How many events of the same user come before each."""
-        index = torch.arange(len(self.items))
-        return index - (index * self.gaps.isnan()).cummax(0).values
 
     def training_windows(self, steps: int) -> tuple[Tensor, Tensor]:
         """Starts and lengths of windows that tile the training period. Each input's target is the next event."""
-        offsets = self._offsets()
-        inputs = ((offsets > 0) & ~self.is_test).nonzero()[:, 0] - 1
-        firsts = (offsets[inputs] % steps == 0).nonzero()[:, 0]
+        inputs = ((self.offsets > 0) & (self.periods == TRAINING)).nonzero()[:, 0] - 1
+        firsts = (self.offsets[inputs] % steps == 0).nonzero()[:, 0]
         return inputs[firsts], firsts.diff(append=torch.tensor([len(inputs)]))
 
-    def test_windows(self, steps: int) -> tuple[Tensor, Tensor]:
-        """Starts and lengths of the events that lead up to each test event."""
-        offsets = self._offsets()
-        targets = ((offsets > 0) & self.is_test).nonzero()[:, 0]
-        lengths = offsets[targets].clamp(max=steps)
+    def held_out_windows(self, period: int, steps: int) -> tuple[Tensor, Tensor]:
+        """Starts and lengths of the events that lead up to each event of that period."""
+        targets = ((self.offsets > 0) & (self.periods == period)).nonzero()[:, 0]
+        lengths = self.offsets[targets].clamp(max=steps)
         return targets - lengths, lengths
+
+    def items_up_to(self, positions: Tensor, count: int) -> Tensor:
+        """For each event, a row of its user's latest `count` items, that one included, padded with -1."""
+        back = torch.arange(min(count, int(self.offsets[positions].max()) + 1))
+        is_event = back <= self.offsets[positions][..., None]
+        return torch.where(is_event, self.items[(positions[..., None] - back) * is_event], -1)

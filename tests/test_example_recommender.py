@@ -1,3 +1,5 @@
+import itertools
+import math
 import random
 import re
 
@@ -9,11 +11,12 @@ from tests.contract import assert_identical
 from tests.example_runs import import_example, run_example
 
 SMALL = ["--dimensions", 16, "--steps", 6, "--batch-size", 16, "--negatives", 8, "--lr", 0.03]
+SMALL += ["--history", 3]
 
 
 def scores(printed):
-    rows = re.findall(r"(\w+ \w+) +recall@10 (\S+) +NDCG@10 (\S+)", printed)
-    return {name: (float(recall), float(ndcg)) for name, recall, ndcg in rows}
+    rows = re.findall(r"(?m)^(\w+(?: \w+)?) +recall@10 (\S+).* NDCG@10 (\S+).* MRR (\S+)", printed)
+    return {name: tuple(map(float, values)) for name, *values in rows}
 
 
 @pytest.fixture
@@ -30,9 +33,24 @@ def log(tmp_path):
 
 
 def test_learns_what_popularity_cannot(log):
-    results = scores(run_example("recommender", log, *SMALL, "--epochs", 4))
-    assert results["most popular"][0] < 0.3
-    assert min(*results["sampled softmax"], *results["full softmax"]) > 0.95
+    heads = ["--loss", "sampled", "nce", "sigmoid", "full"]
+    results = scores(run_example("recommender", log, *SMALL, "--epochs", 5, *heads))
+    assert results.pop("most popular")[0] < 0.3
+    assert len(results) == 4 and min(map(min, results.values())) > 0.95
+
+
+def test_picks_its_settings_without_the_test_period(log, monkeypatch, capsys):
+    recommender, periods = import_example("recommender"), []
+    evaluate = recommender.evaluate
+    monkeypatch.setattr(recommender, "evaluate", lambda *args: periods.append(args[2]) or evaluate(*args))
+    options = [log, *SMALL, "--lr", 1e-6, 0.03, "--seed", 0, 1, "--loss", "sampled"]
+    monkeypatch.setattr("sys.argv", ["recommender", *map(str, options)])
+    recommender.main()
+    assert re.search(r"MRR \S+ \+-\S+  lr 0.03, history 3, epoch \d, \d;", capsys.readouterr().out)
+    assert (
+        periods
+        == [recommender.VALIDATION, recommender.TEST] + [recommender.VALIDATION] * 6 + [recommender.TEST] * 2
+    )
 
 
 def test_a_resumed_run_equals_one_that_never_stopped(log, tmp_path):
@@ -40,8 +58,11 @@ def test_a_resumed_run_equals_one_that_never_stopped(log, tmp_path):
     for checkpoint, epochs in [(whole, 2), (parts, 1), (parts, 2)]:
         printed = run_example("recommender", log, *SMALL, "--epochs", epochs, "--checkpoint", checkpoint)
     assert "Resuming the sampled softmax after epoch 1" in printed
-    for loss in ("sampled", "full"):
-        assert_identical(torch.load(parts)[loss]["model"], torch.load(whole)[loss]["model"])
+    resumed, unbroken = torch.load(parts), torch.load(whole)
+    runs = [key for key in unbroken if key.startswith("Setting")]
+    assert len(runs) == 2
+    for run, part in itertools.product(runs, ["model", "best_model"]):
+        assert_identical(resumed[run][part], unbroken[run][part])
 
 
 def test_leaves_a_file_that_is_not_its_checkpoint_alone(log, tmp_path):
@@ -54,25 +75,37 @@ def test_leaves_a_file_that_is_not_its_checkpoint_alone(log, tmp_path):
 
 
 def test_default_data():
-    options = ["--min-count", 3000, "--epochs", 1, "--dimensions", 8, "--loss", "sampled"]
+    options = ["--min-count", 3000, "--epochs", 1, "--dimensions", 8, "--history", 16, "--loss", "sampled"]
     assert list(scores(run_example("recommender", *options))) == ["most popular", "sampled softmax"]
 
 
-def test_metrics(capsys):
-    recommended = torch.tensor([[5, 6, 7]] * 4)
-    import_example("recommender").report("some model", recommended, torch.tensor([5, 7, 7, 9]))
-    assert scores(capsys.readouterr().out) == {"some model": (0.75, 0.5)}
+def test_metrics():
+    recall, ndcg, mrr = import_example("recommender").metrics(torch.tensor([0, 2, 11, math.inf])).tolist()
+    assert (recall, ndcg, mrr) == pytest.approx((0.5, 0.375, 17 / 48))
+
+
+def test_a_users_latest_items_leave_the_list():
+    recommender = import_example("recommender")
+    events = ["aa", "aa", "ab", "ba", "bb", "bc", "aa", "ac", "ba"]  # user and item, in order of time
+    log = pd.DataFrame([(*event, time) for time, event in enumerate(events)], columns=recommender.COLUMNS)
+    data = recommender.Histories.split(log, validation_share=0.125, test_share=0.25, min_count=1)
+    for history, mrr in [(0, (1 / 3 + 1) / 2), (1, (1 / 2 + 1) / 2), (9, (1 + 0) / 2)]:
+        result = recommender.evaluate(recommender.rank_by_popularity, data, recommender.TEST, 16, history)
+        assert result[2].item() == pytest.approx(mrr)
 
 
 def test_windows_hold_one_user_and_train_on_nothing_from_the_test_period():
     times = {"ann": [1, 2, 4, 5, 20, 21], "bob": [3, 22], "new": [23]}
     events = [(user, "bread", time) for user in times for time in times[user]] + [("ann", "unseen", 24)]
     log = pd.DataFrame(events, columns=["user", "item", "time"])
-    data = import_example("interactions").Histories.split(log, test_share=0.5, min_count=1)
+    interactions = import_example("interactions")
+    data = interactions.Histories.split(log, validation_share=0.1, test_share=0.4, min_count=1)
     assert data.catalogue == ["bread"] and data.counts.tolist() == [5]
     assert data.gaps.nan_to_num(-1).tolist() == [-1, 1, 2, 1, 15, 1, -1, 19, -1]
     assert [part.tolist() for part in data.training_windows(2)] == [[0, 2], [2, 1]]
-    assert [part.tolist() for part in data.test_windows(2)] == [[2, 3, 6], [2, 2, 1]]
+    assert [part.tolist() for part in data.held_out_windows(interactions.VALIDATION, 2)] == [[2], [2]]
+    assert [part.tolist() for part in data.held_out_windows(interactions.TEST, 2)] == [[3, 6], [2, 1]]
+    assert data.items_up_to(torch.tensor([5, 7]), 3).tolist() == [[0, 0, 0], [0, 0, -1]]
 
 
 def read_times(tmp_path, cells, time_format=None):
