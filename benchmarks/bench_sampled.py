@@ -4,12 +4,13 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 import torch_ops
-from torch_ops import Candidates, UnigramSampler
+from torch_ops import Candidates, InBatchSampler, UnigramSampler
 
 from . import plain_losses as plain
 from .harness import (
@@ -132,7 +133,8 @@ def bench_half(
 
     ours = step(lambda: torch_ops.sampled_softmax_loss(*problem, candidates, sparse=True))
     plain.assert_steps_agree(ours, plain_step(plain.sampled), has_halves=True)
-    compare(name, ours, eager_and_compiled(plain.sampled, plain_step), goal)
+    flops = 6.0 * examples * features * count
+    compare(name, ours, eager_and_compiled(plain.sampled, plain_step), goal, flops, torch.bfloat16)
 
 
 def in_sequences(problem: plain.Problem, length: int) -> plain.Problem:
@@ -184,6 +186,50 @@ def bench_sigmoid(label: str) -> None:
             report_slowdown(name, sigmoid, nce, 1.1)
 
 
+def bench_sigmoid_step() -> None:
+    if not wanted(name := "SampledSigmoid and AdamW M"):
+        return
+    examples, features, classes = plain.SHAPES["M"]
+    input, target, _, _ = plain.Problem.make(examples, features, classes, rows=0)
+    factory: Any = dict(device=Settings.device, dtype=Settings.dtype)
+    head = torch_ops.SampledSigmoid(features, classes, sparse=True, **factory)
+    linear = torch.nn.Linear(features, classes, **factory)
+    labels = torch.zeros(examples, classes, **factory).scatter_(1, target[:, None], 1)
+
+    def dense_loss() -> torch.Tensor:
+        return F.binary_cross_entropy_with_logits(linear(input), labels, reduction="sum") / examples
+
+    def stepping(loss: Call, module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Call:
+        step = TrainingStep(loss, [input, *module.parameters()])
+        return lambda: (step(), optimizer.step())
+
+    ours = stepping(partial(head, input, target), head, torch_ops.optim.AdamW(head.parameters()))
+    optimizer = torch.optim.AdamW(linear.parameters(), fused=True)
+    compare(name, ours, eager_and_compiled(dense_loss, lambda loss: stepping(loss, linear, optimizer)), 50)
+
+
+def bench_in_batch(examples: int, goal: float | None) -> None:
+    if not wanted(name := f"in-batch softmax N={examples}"):
+        return
+    problem, counts = plain.Problem.make(examples, 128, 100_000, rows=100_000), plain.zipf(100_000)
+
+    def head_step(kind: Any, sampler: InBatchSampler) -> TrainingStep:
+        head = kind(128, 100_000, sampler=sampler.to(Settings.device), sparse=True, device="meta")
+        head.weight, head.bias = torch.nn.Parameter(problem.weight), torch.nn.Parameter(problem.bias[:, 0])
+        return TrainingStep(partial(head, problem.input, problem.target), [problem.input, *head.parameters()])
+
+    def plain_step(function: Callable[..., torch.Tensor]) -> TrainingStep:
+        return TrainingStep(partial(function, *problem, counts.log().to(Settings.dtype)), problem.leaves)
+
+    ours = head_step(torch_ops.SampledSoftmax, InBatchSampler(counts))
+    plain.assert_steps_agree(ours, plain_step(plain.in_batch_softmax))
+    compare(name, ours, eager_and_compiled(plain.in_batch_softmax, plain_step), goal)
+    streaming = head_step(torch_ops.SampledSoftmax, InBatchSampler.streaming(100_000))
+    report_slowdown("  with streaming counts", streaming, ours, 1.1)
+    negative_sampling = head_step(torch_ops.NegativeSampling, InBatchSampler(counts))
+    report_slowdown("  NegativeSampling over that", negative_sampling, ours, 1.5)
+
+
 def bench_sampler() -> None:
     noise = plain.zipf(100_000).float()
     baseline = partial(torch.multinomial, noise, 20_000, replacement=True)
@@ -207,6 +253,21 @@ def bench_exact(label: str, shape: tuple[int, int, int]) -> None:
         compare(f"nll {label}", partial(head.nll, input, target), {"full": full_nll}, 1)
         full_topk = {"full": lambda: F.linear(input, head.weight, head.bias).topk(10)}
         compare(f"topk {label}", partial(head.topk, input, 10), full_topk, 1)
+
+        def full_rank() -> torch.Tensor:
+            logits = F.linear(input, head.weight, head.bias)
+            return (logits >= logits.gather(1, target[:, None])).sum(1) - 1
+
+        rank = partial(head.rank, input, target)
+        if wanted(f"rank {label}"):
+            assert (rank() - full_rank()).abs().max() <= 2 or Settings.dtype.itemsize == 2
+            compare(
+                f"rank {label}",
+                rank,
+                eager_and_compiled(full_rank, lambda call: call),
+                3 if label == "M" else 1,
+            )
+            report_slowdown("  over predict", rank, partial(head.predict, input), 1.05)
     leaves = [input, *head.parameters()]
     ours = TrainingStep(lambda: head.nll(input, target).mean(), leaves)
     compare(f"nll and backward {label}", ours, {"full": TrainingStep(lambda: full_nll().mean(), leaves)}, 1)
@@ -221,7 +282,10 @@ def main() -> None:
     bench_sequences()
     for label in ("S", "M"):
         bench_sigmoid(label)
+    bench_sigmoid_step()
+    bench_in_batch(256, None)
+    bench_in_batch(8192, 3)
     bench_sampler()
     for label, shape in [("M", plain.SHAPES["M"]), ("1x300x50000", (1, 300, 50_000))]:
-        if any(wanted(f"{method} {label}") for method in ("nll", "topk", "nll and backward")):
+        if any(wanted(f"{method} {label}") for method in ("nll", "topk", "rank", "nll and backward")):
             bench_exact(label, shape)

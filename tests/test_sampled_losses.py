@@ -443,6 +443,12 @@ def test_compact_stands_in_for_the_whole_table(device, shape, ignore_index):
     )
 
 
+def test_a_loss_does_not_ignore_what_compact_has_renumbered_to_its_padding():
+    ids, target, candidates = Candidates(torch.tensor([8, 9])).compact(torch.tensor([5, 7]))
+    with pytest.raises(ValueError, match="ignore_index=0 must be given to `compact` too"):
+        nce_loss(torch.ones(2, 3), target, torch.ones(len(ids), 3), None, candidates, ignore_index=0)
+
+
 @pytest.mark.parametrize("is_sigmoid", [False, True])
 @pytest.mark.parametrize("route", ["compact", "distinct", "slots"])
 def test_renumbering_keeps_what_is_dropped_by_id(device, route, is_sigmoid):

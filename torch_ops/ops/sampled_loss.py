@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.checks import FLOATS, accumulator_dtype, check_shape, check_tensor
 from .._core.ids import masked
 from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
-from ..sampling.candidates import Candidates, UsedIds, used_ids
+from ..sampling.candidates import Candidates, CompactWithoutPadding, UsedIds, used_ids
 from . import conventions
 from .conventions import as_rows, check_rows, checked_id_rows, sharing_groups
 from .kept_negatives import kept_negatives
@@ -340,6 +340,10 @@ def checked_sampled_loss(
     sparse: bool = False,
 ) -> Tensor:
     """One of `OBJECTIVES` on arguments that have been checked. The input may be wider than the table."""
+    if type(candidates) is CompactWithoutPadding and ignore_index >= 0:
+        raise ValueError(
+            f"ignore_index={ignore_index} must be given to `compact` too, which has renumbered the classes"
+        )
     negatives, negative_log_count, target_log_count, mask = candidates
     multi_target, scores_labels = target.dim() == input.dim(), OBJECTIVES[objective].scores_labels
     removes_hits = bool(remove_accidental_hits) or scores_labels

@@ -85,7 +85,14 @@ class Candidates(NamedTuple):
             new_target = new_target + (new_target >= ignore_index)
             new_negatives = new_negatives + (new_negatives >= ignore_index)
         new_target = new_target.masked_fill(is_ignored, ignore_index)
-        return ids, new_target, self._replace(negatives=new_negatives, mask=mask)
+        kind = Candidates if ignore_index >= 0 else CompactWithoutPadding
+        return ids, new_target, kind(*self._replace(negatives=new_negatives, mask=mask))
+
+
+class CompactWithoutPadding(Candidates):
+    """From `compact`, when it kept no class apart for padding. Any small id may now be a real target."""
+
+    __slots__ = ()
 
 
 def renumbered(
