@@ -15,7 +15,10 @@ from tests.contract import (
     assert_survives_bad_arguments,
     fixed_entries,
 )
+from tests.ranks import on_ranks
 from torch_ops import InBatchSampler, SampledSoftmax, UniformSampler, UnigramSampler, optim, use_backend
+from torch_ops.distributed import data_parallel
+from torch_ops.ops.count_classes import ONE
 
 
 def frequencies(sampler, target):
@@ -194,3 +197,22 @@ def test_a_head_learns_as_with_the_true_counts_and_follows_a_change(has_extra):
 def test_bad_options(error, message, options):
     with pytest.raises(error, match=message):
         InBatchSampler.streaming(**dict(num_classes=3) | options)
+
+
+def count_together(mesh):
+    """Each rank has classes of its own, and one runs out of batches early."""
+    rank = mesh.get_rank()
+    for sparse in (False, True):
+        head = SampledSoftmax(2, 6, sampler=InBatchSampler.streaming(6, half_life=math.inf), sparse=sparse)
+        wrapped = data_parallel(head)
+        with wrapped.join():
+            for _ in range(2 + rank):
+                wrapped(
+                    torch.randn(3 + rank, 2), torch.tensor([2 * rank, 2 * rank + 1, -100, 2][: 3 + rank])
+                ).backward()
+        assert (head.sampler.frequencies.counts // ONE).tolist() == [2, 2, 6, 3, 0, 0]
+        assert head.sampler.never_drawn.tolist() == [False] * 4 + [True] * 2
+
+
+def test_data_parallel_counts_the_targets_of_all_ranks():
+    on_ranks(2, count_together)

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._core import private_distributed as private
 from .._core.table_module import TableModule
-from .broadcast import broadcast_, fixed_buffers
+from .broadcast import broadcast_, fixed_buffers, share_counts, streaming_counts
 from .row_average import average_gradients
 from .sharding import sharded_parameters
 
@@ -72,8 +72,8 @@ class RowDataParallel(DistributedDataParallel):
             for name, parameter in model.named_parameters()
             if parameter in sparse and parameter not in sharded and name not in left_alone
         ]
-        buffers = [buffer for name, buffer in fixed_buffers(model).items() if name not in left_alone]
-        hidden = left_alone | _names(model, {*tables, *sharded, *buffers})
+        fixed = {name: tensor for name, tensor in fixed_buffers(model).items() if name not in left_alone}
+        hidden = left_alone | fixed.keys() | _names(model, {*tables, *sharded})
         has_dense = any(p.requires_grad and name not in hidden for name, p in model.named_parameters())
         with _as_ddp_should_see(model, hidden, has_dense):
             super().__init__(model, **options)
@@ -85,7 +85,7 @@ class RowDataParallel(DistributedDataParallel):
             if (owners := sorted(table.device_mesh.mesh.tolist())) != ranks:  # type: ignore[attr-defined]
                 raise ValueError(f"a sharded table must lie on the group's ranks {ranks}, got ranks {owners}")
         if options.get("init_sync", True):
-            broadcast_([*tables, *buffers], self.process_group)
+            broadcast_([*tables, *fixed.values()], self.process_group)
         self._watch_tables()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -105,13 +105,16 @@ class RowDataParallel(DistributedDataParallel):
 
     def _watch_tables(self) -> None:
         self._expects_backward = self._is_queued = False
+        self._counters = streaming_counts(self.module)
+        for counter in self._counters:
+            counter.unshared = []
         for table in self._tables:
             hook = table.register_post_accumulate_grad_hook(functools.partial(_on_table, weakref.ref(self)))
             weakref.finalize(self, hook.remove)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         output = super().forward(*inputs, **kwargs)
-        if self._tables and torch.is_grad_enabled():
+        if (self._tables or self._counters) and torch.is_grad_enabled():
             self._watch_output(output)
         return output
 
@@ -130,6 +133,9 @@ class RowDataParallel(DistributedDataParallel):
 
     def _average(self, is_resting: bool = False) -> None:
         self._expects_backward = self._is_queued = False
+        share_counts(self._counters, self.process_group)
+        if not self._tables:
+            return
         with torch.no_grad():
             average_gradients(
                 self._tables, self.process_group, is_resting=is_resting, counts_resting=self._counts_resting
@@ -165,7 +171,7 @@ class _JoinHook(JoinHook):
             self.dense_hook.main_hook()
         else:
             ddp.require_forward_param_sync = private.shadow_forward(ddp)
-        if ddp.require_forward_param_sync and ddp._tables:
+        if ddp.require_forward_param_sync and (ddp._tables or ddp._counters):
             ddp._average(is_resting=True)
 
     def post_hook(self, is_last_joiner: bool) -> None:
@@ -184,7 +190,7 @@ def _on_table(wrapper: weakref.ref[RowDataParallel], _: Tensor) -> None:
 
 def _names(model: nn.Module, tensors: set[Tensor]) -> set[str]:
     """All names, since a tied table has several. DDP spells the root's own both with and without a dot."""
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    named = model.named_parameters(remove_duplicate=False)
     return {dot + name for name, tensor in named if tensor in tensors for dot in ("", ".")}
 
 
