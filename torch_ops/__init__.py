@@ -33,7 +33,7 @@ def __getattr__(name: str) -> ModuleType:
     return importlib.import_module(".distributed", __name__)  # On demand, since DTensor is slow to import.
 
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GRU",
