@@ -163,6 +163,7 @@ def time_one_table(problem: Problem) -> None:
     baselines: dict[str, Call] = {"Embedding": lambda: theirs.step(upstream)}
     compare(f"one table step {problem}", lambda: ours.step(upstream), baselines, 1.5)
 
+    warnings.filterwarnings("ignore", "Sparse invariant checks")  # PyTorch's own optimizer sets that off.
     adagrad = torch.optim.Adagrad(embedding.parameters(), lr=RATE)
     plain = Tables(theirs.forward, lambda: (adagrad.step(), adagrad.zero_grad()))
     baselines = {"torch.optim": lambda: plain.step(upstream)}
