@@ -5,7 +5,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +147,7 @@ def copy_rate() -> float:
 def compare(
     name: str,
     ours: Call,
-    baselines: dict[str, Call],
+    baselines: Mapping[str, Call],
     target: float | None = None,
     flops: float = 0,
     dtype: torch.dtype | None = None,
@@ -159,7 +159,7 @@ def compare(
     """
     if not wanted(name):
         return float("nan")
-    times = medians({"ours": ours} | baselines)
+    times = medians({"ours": ours, **baselines})
     best = min(baselines, key=times.__getitem__)
     ratio = ratios[name] = times[best] / times["ours"]
     over_limit = times["ours"] * product_rate(dtype or Settings.dtype) / flops if flops else float("inf")

@@ -1,6 +1,7 @@
 """The operators in the settings of real programs: threads, forked workers, odd tensors and long runs."""
 
 import gc
+import signal
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 import torch_ops
 from tests.contract import assert_identical
 from torch_ops import Candidates, Tree
+from torch_ops._build import build
 
 
 class Everything(nn.Module):
@@ -26,15 +28,20 @@ class Everything(nn.Module):
             16, classes, tree=Tree.huffman(torch.rand(classes)), sparse=sparse
         )
         self.table = torch_ops.NCE(16, classes, sparse=sparse)
+        self.full = torch_ops.FullSoftmax(16, classes)
+        self.bags = torch_ops.EmbeddingBags([classes], 16, sparse=sparse)
 
     def forward(self, features, target):
-        states = self.gru(self.buckets(features).flatten(-2))[0]
+        states = self.gru(self.buckets(features).flatten(-2) + self.bags(target[..., None])[..., 0, :])[0]
         table = states, target, self.table.weight, self.table.bias
         shared = torch_ops.nce_loss(*table, Candidates(target[0]), sparse=self.table.sparse)
         own = torch_ops.sampled_softmax_loss(
             *table, Candidates(target[..., None] // 2), sparse=self.table.sparse
         )
-        return self.tree(states, target) + shared + own
+        labels = torch_ops.sampled_sigmoid_loss(
+            *table, Candidates(target[:, :1].unsqueeze(1) // 3), sparse=self.table.sparse
+        )
+        return self.tree(states, target) + self.full(states, target) + shared + own + labels
 
 
 def batch(seed, examples=40):
@@ -83,6 +90,58 @@ def test_forked_data_loader_workers(cpu):
     losses, draws = zip(*torch.utils.data.DataLoader(range(4), **options))
     assert_close(list(losses), expected)
     assert len({tuple(ids[:5].tolist()) for ids in draws}) == 4
+
+
+def long_calls():
+    """Each would take seconds, in little memory."""
+    input, target = torch.randn(20_000, 64), torch.zeros(20_000, dtype=torch.int64)
+    weight, negatives = torch.randn(200_000, 64), torch.arange(200_000)
+    tree, table = torch_ops.HierarchicalSigmoid(64, 200_000), torch_ops.SampledSoftmax(64, 200_000)
+    return {
+        "exact softmax": lambda: torch_ops.linear_cross_entropy(input.requires_grad_(), weight, target),
+        "topk": lambda: torch_ops.topk_logits(input, weight, None, 1),
+        "index": lambda: torch_ops.TopKIndex(weight)(input.repeat(4, 1), 1),
+        "rank": lambda: table.rank(input, target),
+        "sample": lambda: table.sample(input),
+        "tree topk": lambda: tree.topk(input / 100, 1),
+        "shared negatives": lambda: torch_ops.nce_loss(
+            input.repeat(10, 1), target.repeat(10), weight, None, Candidates(negatives[:8192])
+        ),
+        "own negatives": lambda: torch_ops.nce_loss(
+            input, target, weight, None, Candidates(negatives[:20_000].expand(20_000, -1))
+        ),
+        "gru": lambda: torch_ops.GRU(1, 2048)(input[:5000, :1]),
+    }
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "exact softmax",
+        "topk",
+        "index",
+        "rank",
+        "sample",
+        "tree topk",
+        "shared negatives",
+        "own negatives",
+        "gru",
+    ],
+)
+def test_ctrl_c_gets_through_to_a_long_call(name):
+    def interrupt_if_a_kernel_is_asking(number, frame):
+        if frame.f_code.co_filename == build.__file__ and frame.f_code.co_name == "<lambda>":
+            raise KeyboardInterrupt
+
+    call, previous = long_calls()[name], signal.signal(signal.SIGALRM, interrupt_if_a_kernel_is_asking)
+    signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02)
+    try:
+        with torch_ops.use_backend("native"), pytest.raises(KeyboardInterrupt):
+            call()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert torch.is_grad_enabled() and results(Everything(), 0, examples=2)[0].isfinite()
 
 
 def test_a_step_leaves_nothing_behind_for_the_garbage_collector(cpu):
