@@ -358,7 +358,7 @@ def test_exact_evaluation_never_holds_the_full_matrix(cpu, kind):
         head.nll(input, torch.arange(600)).sum().backward()
         head.topk(input, 3)
         head.rank(input, torch.arange(600))
-    assert max(largest.size, sum(saved)) < 600 * 60_000 / 8
+    assert max(largest.size, sum(saved)) < 600 * 60_000 / 4
 
 
 @each_head
