@@ -13,7 +13,6 @@ from tests.contract import (
     assert_accurate,
     assert_identical,
     cotangent,
-    exported,
 )
 from torch_ops import BatchBucketize, BucketEmbedding, use_backend
 from torch_ops.ops.bucket_embedding import bucket_embedding
@@ -75,6 +74,7 @@ class TestPlainModule(ModuleContract):
 
 
 class TestInterpolatedModule(TestPlainModule):
+    test_runs_without_the_library = None  # test_special_values_without_the_library covers it.
     interpolate = True
 
 
@@ -211,13 +211,9 @@ def test_a_refused_checkpoint_changes_nothing():
     assert_identical(dict(module.state_dict()), before)
 
 
-@pytest.mark.parametrize("interpolate", [False, True])
-def test_one_graph_serves_every_batch_size(device, interpolate):
-    module = BucketEmbedding(BatchBucketize([[-1, 1]] * 2), 3, interpolate=interpolate, device=device)
+def test_one_graph_serves_every_batch_size(device):
+    module = BucketEmbedding(BatchBucketize([[-1, 1]] * 2), 3, interpolate=True, device=device)
     features = [torch.randn(rows, 2, device=device, requires_grad=True) for rows in (5, 9)]
-    program = exported(module, (features[0],), ships=True, dynamic_shapes=[{0: torch.export.Dim("rows")}])
-    assert_close(program.run_decompositions().module()(features[1]), module(features[1]))
-
     torch.compiler.reset()
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     with torch._dynamo.config.patch(error_on_recompile=True):

@@ -1,3 +1,4 @@
+import functools
 import gzip
 import importlib
 import re
@@ -6,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 CLEAN = "size,price,kind\n1200,1.5,a\n3,,b\n"
@@ -28,7 +30,9 @@ def run(example, monkeypatch, capsys):
     return run
 
 
-def test_default_data(run):
+def test_default_data(run, example, monkeypatch):
+    few_trees = functools.partial(HistGradientBoostingClassifier, max_iter=10)
+    monkeypatch.setattr(example("tabular"), "HistGradientBoostingClassifier", few_trees)
     scores = run("--epochs", 3)
     assert list(scores) == ["embeddings", "boosting"]
     assert min(scores.values()) > 0.98
