@@ -111,6 +111,7 @@ def test_emulation_catches_a_missing_barrier_and_a_wrong_index(tmp_path):
     status, report = run(
         "emulated", ["tests/test_rows.py", "-k", "equals_a_loop"], root=root, lane_order="forward"
     )
-    assert status == 1 and ("not close" in report or "scatter_keys_kernel" in report), report
+    # Keys land in the wrong places, so a sum is wrong, or the sanitizer finds it following a key that nothing wrote.
+    assert status == 1 and ("not close" in report or " in sum_chunks_kernel" in report), report
     status, report = run("emulated", ["tests/test_rows.py", "-k", "equal_indexing"], root=root)
     assert status != 0 and "heap-buffer-overflow" in report and "row_logits_kernel" in report, report
