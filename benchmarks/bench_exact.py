@@ -1,6 +1,7 @@
 """The exact softmax, and the other passes over a whole table."""
 
 import importlib.util
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,7 +25,6 @@ from .harness import (
     report_at_most,
     wanted,
 )
-from .harness import _seconds as seconds_of
 
 # (N, D, V), and the targets in float32 and in halves. The last two are odd shapes between the others.
 SHAPES = {
@@ -70,14 +70,13 @@ def assert_agree(layer: Layer, ours: Call, baseline: Call) -> None:
         assert (result - expected).float().norm() <= tolerance * expected.float().norm()
 
 
+def finished(call: Call) -> None:
+    float(call().detach())  # It waits for a GPU.
+
+
 def fastest(calls: dict[str, Call]) -> dict[str, Call]:
-    """The best of a baseline's settings, by one run of each after a first."""
-    if len(calls) < 2:
-        return calls
-    times = {}
-    for name, call in calls.items():
-        call()
-        times[name] = seconds_of(call)
+    """The best of a baseline's settings, by one run of each."""
+    times = {name: timeit.timeit(partial(finished, call), number=1) for name, call in calls.items()}
     best = min(times, key=times.__getitem__)
     return {best: calls[best]}
 

@@ -90,7 +90,7 @@ class Contract(OperatorContract):
             with torch.autocast(device, torch.bfloat16):
                 return self.call(**arguments)
 
-        for given in (arguments, arguments | {"input": halves["input"]}):
+        for given in (arguments, *(arguments | {name: halves[name]} for name in ("input", "linear_weight"))):
             for result, expected in zip(self.results(given, call), self.exact_results(halves), strict=True):
                 assert_accurate(result, expected, torch.bfloat16 if result.grad_fn is None else torch.float32)
 

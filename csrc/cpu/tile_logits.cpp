@@ -154,7 +154,8 @@ void Tiles<P>::multiply(int64_t first_example, int64_t examples, gemm::Prefetch*
   if (by_dots_) {
     gemm::multiply_by_dots<P>(examples, count_, features, {input, features}, rows_.transposed(),
                               products_.data(), width_);
-  } else if (examples == 1) {  // The product sums a lone row in another order.
+  } else if (examples == 1 && !(sizeof(P) == 2 && has_matrix_unit())) {
+    // Our kernel sums a lone row in another order.
     factor_.multiply(2, {input, 0}, products_.data(), width_);
   } else {
     factor_.multiply(examples, {input, features}, products_.data(), width_, /*add=*/false, prefetch);

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import FLOATS, accumulator_dtype, check_shape, check_tensor
+from .._core.checks import FLOATS, HALVES, accumulator_dtype, check_shape, check_tensor
 from .._core.ids import checked_ids, may_look
 from .._core.registration import Kernel, backward_through, is_traced, needs_aten_backward, without_autocast
 from .conventions import check_options, check_table, checked_target, softplus
@@ -127,6 +127,9 @@ def linear_logits(
     """Checks the arguments that the public functions share."""
     check_tensor("input", input, FLOATS)
     check_tensor("linear_weight", linear_weight, FLOATS, input)
+    is_autocast = not input.is_meta and torch.is_autocast_enabled(input.device.type)
+    if is_autocast and input.dtype == torch.float32 and linear_weight.dtype in HALVES:
+        input = input.to(linear_weight.dtype)  # As after a float32 norm in a half model.
     check_table(input, linear_weight, None)
     if linear_bias is not None:
         check_tensor("linear_bias", linear_bias, FLOATS, input)

@@ -8,6 +8,7 @@ The CPU has a kernel for each step. CUDA runs the code here, with ATen's product
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -172,6 +173,62 @@ def kept_dtype(logits: Logits) -> torch.dtype:
     return logits.operands if has_half_products(logits.input, logits.operands) else logits.dtype()
 
 
+def _bounded(upstream: Tensor, class_weights: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`upstream` scaled so that no weight is much above 1, and what each example's was divided by."""
+    log_sum, coefficients = upstream.split([1, 4], 1)
+    bounds = coefficients.abs().sum(1, keepdim=True).clamp(min=1e-30)
+    if class_weights is not None and len(class_weights):
+        bounds = bounds * class_weights.abs().amax().clamp(min=1)
+    return torch.cat([log_sum, coefficients / bounds], 1), bounds
+
+
+def _scan_chunks(
+    logits: Logits,
+    ids: Tensor,
+    upstream: Tensor | None,
+    *,
+    class_weights: Tensor | None,
+    wanted: list[str],
+    weights_rows: bool,
+    kept: Tensor | None,
+) -> tuple[Tensor, ...]:
+    dtype = kept_dtype(logits)
+    gain = _FLOAT16_GAIN if dtype == torch.float16 else 1.0
+    bounds: Tensor | float = 1.0
+    if upstream is not None and dtype == torch.float16:
+        upstream, bounds = _bounded(upstream, class_weights)
+    picked = ids.new_zeros(ids.shape, dtype=logits.dtype())
+    weighted_rows = picked.new_zeros(len(ids), logits.input.shape[1] if weights_rows else 0)
+    peak = picked.new_full((len(ids), 1), INSIDE)
+    chunk_sums, chunk_peaks = [], []
+    for classes in logits.class_slices():
+        products = logits.products(classes)
+        weights = None if kept is None else kept[:, classes]
+        if weights is None and weights_rows:
+            weights = allocate(products, products.shape, dtype)
+        more_picked, sums, peaks = _chunk_sums(
+            *logits, products, classes.start, ids, class_weights, wanted, upstream, gain, weights
+        )
+        picked += more_picked
+        chunk_sums.append(sums)
+        chunk_peaks.append(peaks)
+        if weights_rows:
+            rows = product(weights, logits.weight[classes].to(logits.operands), logits.operands)
+            higher = torch.maximum(peak, peaks[:, None])
+            weighted_rows *= (peak - higher).exp_()
+            weighted_rows.addcmul_(rows, (peaks[:, None] - higher).exp_())
+            peak = higher
+    parts = torch.stack(chunk_sums, 2)
+    sums = parts.sum(2)
+    if upstream is None and ("log_sum" in wanted or "entropy" in wanted):
+        sums[:, 0], entropy = merged_softmax(parts[:, 0], parts[:, 1])
+        sums[:, 1] = entropy if "entropy" in wanted else 0
+    log_sum = sums[:, :1].clamp(min=INSIDE)  # With `upstream`, this and the peaks are 0.
+    weighted_rows *= (peak - log_sum).exp_() * (bounds / gain)
+    factors = (torch.stack(chunk_peaks, 1) - log_sum).exp_() * (bounds / gain)
+    return picked, sums, weighted_rows, factors if kept is not None else factors[:, :0]
+
+
 def _aten_scan(
     logits: Logits,
     ids: Tensor,
@@ -181,56 +238,10 @@ def _aten_scan(
     weights_rows: bool,
     kept: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    def scan_block(block: Logits, ids: Tensor, upstream: Tensor | None) -> tuple[Tensor, ...]:
-        examples, dtype = len(ids), kept_dtype(block)
-        gain, bounds = _FLOAT16_GAIN if dtype == torch.float16 else 1.0, None
-        if upstream is not None and dtype == torch.float16:
-            largest = (
-                1
-                if class_weights is None or not len(class_weights)
-                else class_weights.abs().amax().clamp(min=1)
-            )
-            bounds = (upstream[:, 1:].abs().sum(1, keepdim=True) * largest).clamp(min=1e-30)
-            upstream = torch.cat([upstream[:, :1], upstream[:, 1:] / bounds], 1)
-        weighted_rows = block.input.new_zeros(
-            examples, block.input.shape[1] * weights_rows, dtype=block.dtype()
-        )
-        picked, peak = weighted_rows.new_zeros(ids.shape), weighted_rows.new_full((examples,), INSIDE)
-        chunk_sums, chunk_peaks = [], []
-        for classes in block.class_slices():
-            products = block.products(classes)
-            weights = None if kept is None else kept[:, classes]
-            if weights is None and weights_rows:
-                weights = allocate(products, products.shape, dtype)
-            options = dict(
-                class_weights=class_weights, wanted=wanted, upstream=upstream, gain=gain, weights=weights
-            )
-            more_picked, sums, peaks = _chunk_sums(*block, products, classes.start, ids, **options)
-            picked += more_picked
-            chunk_sums.append(sums)
-            chunk_peaks.append(peaks)
-            if weights_rows:
-                rows = product(weights, block.weight[classes].to(block.operands), block.operands)
-                previous, peak = peak, torch.maximum(peak, peaks)
-                weighted_rows.mul_((previous - peak).exp_()[:, None]).addcmul_(
-                    rows, (peaks - peak).exp_()[:, None]
-                )
-        parts = torch.stack(chunk_sums, 2)
-        sums = parts.sum(2)
-        if upstream is None and ("log_sum" in wanted or "entropy" in wanted):
-            sums[:, 0], entropy = merged_softmax(parts[:, 0], parts[:, 1])
-            sums[:, 1] = entropy if "entropy" in wanted else 0
-        log_sum = sums[:, :1].clamp(min=INSIDE)  # With `upstream`, this and the peaks are 0.
-        units = 1 / gain if bounds is None else bounds / gain
-        weighted_rows *= (peak[:, None] - log_sum).exp_() * units
-        factors = (torch.stack(chunk_peaks, 1) - log_sum).exp_() * units
-        return picked, sums, weighted_rows, factors if kept is not None else factors[:, :0]
-
-    return (
-        scan_block(logits, ids, upstream)
-        if kept is not None
-        else by_examples(scan_block, logits, ids, upstream)
+    run = partial(
+        _scan_chunks, class_weights=class_weights, wanted=wanted, weights_rows=weights_rows, kept=kept
     )
+    return run(logits, ids, upstream) if kept is not None else by_examples(run, logits, ids, upstream)
 
 
 def _fake_scan(
