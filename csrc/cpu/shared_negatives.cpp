@@ -118,8 +118,12 @@ class FusedLoss {
     const gemm::Matrix<P> grad_logits{reinterpret_cast<P*>(logits), int64_t(stride_ * sizeof(A) / sizeof(P))};
     scales_.resize(count);
     for (int64_t i = 0; i < count; ++i) scales_[i] = batch_.is_counted(first + i);
-    scale_inputs(first, count);
-    to_logits_.multiply(count, inputs, logits, stride_);
+    if constexpr (std::is_same_v<P, A>) {
+      to_logits_.multiply(count, {input_ + first * features_, features_}, logits, stride_);
+    } else {
+      scale_inputs(first, count);
+      to_logits_.multiply(count, inputs, logits, stride_);
+    }
     const SharedLogitRows shared{.operand_dtype = call_.operand_dtype,
                                  .logits = logits,
                                  .first = first,

@@ -193,7 +193,7 @@ def fake_backward(
 
 def table_needs(needs: tuple[bool, ...], bias: Tensor | None) -> tuple[bool, int]:
     """`needs_weight` and `bias_dim`, for a loss whose arguments begin with input, target, weight and bias."""
-    _, _, needs_weight, needs_bias, *_ = needs
+    _, _, needs_weight, needs_bias = needs[:4]
     return needs_weight, bias.dim() if needs_bias and bias is not None else 0
 
 
@@ -201,12 +201,12 @@ def needed_gradients(
     needs: tuple[bool, ...], gradients: tuple[Tensor, Tensor, Tensor]
 ) -> tuple[Tensor | None, ...]:
     """A backward kernel's results as `Function.backward`'s, for such a loss."""
-    needs_input, _, needs_weight, needs_bias, *others = needs
+    needs_input, _, needs_weight, needs_bias = needs[:4]
     grad_input, grad_weight, grad_bias = gradients
     return (
         grad_input if needs_input else None,
         None,
         grad_weight if needs_weight else None,
         grad_bias if needs_bias else None,
-        *(None,) * len(others),
+        *(None,) * (len(needs) - 4),
     )

@@ -464,7 +464,8 @@ def _fake_forward(*args: Any) -> tuple[Tensor | None, ...]:
     *arguments, groups, needs_grad_input, needs_weight, needs_bias = args
     call = _Call(*arguments, sparse=False)  # type: ignore[misc]
     input, count = call.input, call.negatives.shape[-1]
-    targets, shared = call.target.shape[-1] if call.target.dim() == input.dim() else 1, count if groups else 0
+    targets = call.target.shape[-1] if call.target.dim() == input.dim() else 1
+    shared = count if groups else 0
     outputs = conventions.fake_forward(
         input, call.weight, call.reduction, targets + count - shared, needs_grad_input
     )
