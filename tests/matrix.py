@@ -82,7 +82,8 @@ def newest_cuda():
 
 def check_nvcc(toolkit, tests):
     run(toolkit() / "bin" / "nvcc", "--version")
-    run(sys.executable, *PYTEST, "tests/test_cuda.py", "-k", "nvcc or probe", CUDA_HOME=toolkit(), CI="true")
+    settings = dict(CUDA_HOME=toolkit(), TORCH_CUDA_ARCH_LIST="8.0;9.0", CI="true")
+    run(sys.executable, *PYTEST, "tests/test_cuda.py", "-k", "nvcc or probe", **settings)
 
 
 def check_pytorch(version, tests):

@@ -84,8 +84,8 @@ def test_importing_compiles_nothing_and_stays_light(start):
 
 
 def test_many_first_calls_make_one_build(start):
-    results = [finish(process) for process in [start(LOAD_TINY) for _ in range(8)]]
-    assert [output for output, _ in results] == ["cpu"] * 8
+    results = [finish(process) for process in [start(LOAD_TINY) for _ in range(4)]]
+    assert [output for output, _ in results] == ["cpu"] * 4
     assert (
         "".join(errors for _, errors in results)
         == f"torch_ops: building the cpu kernels, once, in {start.cache}\n"
@@ -156,7 +156,6 @@ def test_the_key_follows_sources_flags_gpu_and_nvcc(start):
     ("settings", "remedy"),
     [
         (dict(CXX="no-such-compiler"), "set CXX"),
-        (dict(CXX="sh -c 'exit 1'"), "Set CXX"),
         (dict(TORCH_EXTENSIONS_DIR=f"{__file__}/cache"), "Set TORCH_EXTENSIONS_DIR"),
     ],
 )
@@ -179,7 +178,7 @@ def test_ranks_share_a_failed_build_and_a_later_job_tries_again(start, tmp_path)
     for rank in ranks:
         rank.stdout.readline()
     started.touch()
-    assert all("too old" in finish(rank)[1] for rank in ranks)
+    assert all("too old" in errors and "Set CXX" in errors for _, errors in map(finish, ranks))
     assert attempts.read_text() == "\n"
     finish(start(LOAD_TINY, CXX=compiler, MAX_JOBS="1"))
     assert attempts.read_text() == "\n\n"

@@ -68,8 +68,9 @@ def machine_code_in(library):
 
 
 def test_nvcc_builds_links_and_registers_every_kernel(nvcc):
-    library = build.build(cuda.recipe_for((80, 90)))
-    assert machine_code_in(library) == {80, 90}
+    recipe = cuda.recipe_for(cuda.listed_architectures() or [80])  # `make matrix` lists more.
+    library = build.build(recipe)
+    assert machine_code_in(library) == set(recipe.target.architectures)
     command = [sys.executable, "-c", REGISTRATION, str(library)]
     assert set(subprocess.check_output(command, cwd=instrumented.ROOT, text=True).split()) == CPU_ONLY
 

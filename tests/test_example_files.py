@@ -75,7 +75,9 @@ def test_ids_cut_to_15_digits_are_refused_and_whole_ones_stay_apart(saved):
 def test_classes_are_ids_too(saved):
     def classify(*labels):
         rows = [f"{x},{label}" for x, label in enumerate(labels * 8)]
-        return run_example("tabular", "--csv", saved("\n".join(["x,y", *rows])), "--label", "y", "--steps", 1)
+        return run_example(
+            "tabular", "--csv", saved("\n".join(["x,y", *rows])), "--label", "y", "--epochs", 1
+        )
 
     assert "3 classes" in classify("1.1", "1.10", "2", "2.0")
     assert "Merged 1 classes" in classify("a", "A", "b")
