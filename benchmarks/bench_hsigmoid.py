@@ -107,7 +107,7 @@ def bench_topk(classes: int, features: int = 128) -> None:
             input = batch(examples)[0] * scale
             torch.testing.assert_close(head.topk(input[:4], 10)[0], head(input[:4]).topk(10).values)
             full = {"Linear": lambda input=input: F.linear(input, weight, bias).topk(10)}
-            compare(f"topk V={classes} N={examples} {state}", partial(head.topk, input, 10), full, target)  # type: ignore[arg-type]
+            compare(f"topk V={classes} N={examples} {state}", partial(head.topk, input, 10), full, target)
 
 
 def main() -> None:

@@ -4,15 +4,15 @@ from pathlib import Path
 
 # Rows of the benchmarks, and their labels.
 HEADLINES = {
-    "hsigmoid_loss M sparse": "Hierarchical sigmoid, 100,000 classes",
-    "hsigmoid_loss L sparse": "Hierarchical sigmoid, 1,000,000 classes",
-    "nce_loss L K=20": "NCE, 20 negatives an example, 1,000,000 classes",
-    "sampled_softmax_loss M K=1024 shared": "Sampled softmax, 1,024 shared negatives",
-    "tree and Adagrad L": "Whole step: tree and Adagrad, 1,000,000 classes",
-    "NCE and AdamW L": "Whole step: NCE and AdamW, 1,000,000 classes",
-    "training (100, 1, 64)": "GRU training, 1 sequence, 64 units",
-    "training (50, 32, 128)": "GRU training, 32 sequences, 128 units",
-    "module 4096x64x32": "Bucketing, 4,096 rows of 64 columns",
+    "cross-entropy 1024,128,100000 float32": "Exact softmax, float32; PyTorch, compiled or chunked",
+    "cross-entropy 1024,128,100000 bfloat16": "Exact softmax, bfloat16; the same",
+    "hsigmoid_loss L sparse": "Hierarchical sigmoid, 1,000,000 classes; PyTorch",
+    "nce_loss L K=20": "NCE, 20 negatives an example; PyTorch",
+    "sampled_softmax_loss M K=1024 shared": "Sampled softmax, 1,024 shared negatives; PyTorch",
+    "step 2048x16x26": "Step on 26 embedding tables; FBGEMM",
+    "index 1,000,000 x 128 top 10, 32 queries": "Exact top 10 of 1,000,000 vectors; faiss",
+    "training (50, 32, 128)": "GRU training, 32 sequences, 128 units; nn.GRU",
+    "module 4096x64x32": "Bucketing, 4,096 rows of 64 columns; PyTorch",
 }
 
 
@@ -26,6 +26,6 @@ def draw_headlines(ratios: dict[str, float], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("times faster than the best plain PyTorch")
+    axes.set_xlabel("times faster than the peer that is named")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)

@@ -430,7 +430,10 @@ def test_bad_input(cpu, kind):
             head.train(training)(input, torch.tensor([0, 9]))
     with pytest.raises(IndexError, match="exclude"):
         head.topk(input, 2, exclude=torch.tensor([9]))
-    with pytest.raises(ValueError, match="k must"):
-        head.topk(input, -1)
+    for size in (-1, 2**40):
+        with pytest.raises(ValueError, match="k must"):
+            head.topk(input, size)
+        with pytest.raises(ValueError, match="num_samples must"):
+            head.sample(input, size)
     with pytest.raises(ValueError, match="reduction"):
         HEADS[kind](3, 9, reduction="average")

@@ -134,7 +134,7 @@ def _shard(owner: Any, mesh: DeviceMesh) -> None:
         if isinstance(owner, Head):
             owner._table_type = ShardedTable
         else:
-            owner.__class__ = _sharded_class(type(owner))
+            owner.__class__ = _sharded_class(owner.__class__)
         for child in owner.children():
             child.to(owner.weight.device)
         broadcast_(list(fixed_buffers(owner).values()), mesh.get_group())

@@ -126,7 +126,13 @@ class ShardedTable(LocalTable):
         return totals._replace(log_sum=by_rank.log_sum.logsumexp(1).clamp(min=OUTSIDE))
 
     def cross_entropy(
-        self, logits: Logits, target: Tensor, *, reduction: str, sample_weight: Any = None, **options: Any
+        self,
+        logits: Logits,
+        target: Tensor,
+        *,
+        reduction: str,
+        sample_weight: Tensor | None = None,
+        **options: Any,
     ) -> Tensor:
         is_counted = target >= 0
         logits = logits._replace(input=torch.where(is_counted[:, None], logits.input, 0))

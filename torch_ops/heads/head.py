@@ -130,6 +130,8 @@ class Head(TableModule):
         """
         table = self._checked_table(input)
         check_integer("k", k, 0)
+        if k > max(self.num_classes, 2**31):
+            raise ValueError(f"k must be at most 2**31 or the number of classes, got {k}")
         exclude = self._checked_exclude(table, input, exclude)
         with torch.no_grad():
             log_probs, classes = self._topk(table, input.detach(), k, exclude)
@@ -181,6 +183,8 @@ class Head(TableModule):
         """
         table = self._checked_table(input)
         check_integer("num_samples", num_samples, 0)
+        if num_samples > 2**31:
+            raise ValueError(f"num_samples must be at most 2**31, got {num_samples}")
         with torch.no_grad():
             classes = self._sample(table, input.detach(), num_samples, draw_seed(input.device, generator))
         return classes.view(*input.shape[:-1], num_samples)

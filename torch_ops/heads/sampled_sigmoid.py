@@ -45,7 +45,7 @@ class SampledSigmoid(SampledHead):
     """
 
     _objective = "sigmoid"
-    sample = property(doc="Labels do not compete, so there is no one class to draw.")  # type: ignore[assignment]
+    sample = property(doc="Labels do not compete, so there is no one class to draw.")
 
     def __init__(
         self,

@@ -91,8 +91,16 @@ class LocalTable:
     def sums(self, logits: Logits, ids: Tensor, wanted: Sequence[str]) -> TableSums:
         return table_sums(logits, ids, wanted=wanted)
 
-    def cross_entropy(self, logits: Logits, target: Tensor, **options: Any) -> Tensor:
-        return cross_entropy(logits, target, **options)
+    def cross_entropy(
+        self,
+        logits: Logits,
+        target: Tensor,
+        *,
+        reduction: str,
+        sample_weight: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        return cross_entropy(logits, target, reduction=reduction, sample_weight=sample_weight, **options)
 
     def top_classes(self, logits: Logits, k: int, normalizer: bool) -> tuple[Tensor, Tensor, Tensor]:
         return top_classes(logits, k, normalizer=normalizer)
