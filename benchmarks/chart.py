@@ -10,7 +10,7 @@ HEADLINES = {
     "nce_loss L K=20": "NCE, 20 negatives an example; PyTorch",
     "sampled_softmax_loss M K=1024 shared": "Sampled softmax, 1,024 shared negatives; PyTorch",
     "step 2048x16x26": "Step on 26 embedding tables; FBGEMM",
-    "index 1,000,000 x 128 top 10, 32 queries": "Exact top 10 of 1,000,000 vectors; faiss",
+    "index 1000000x128 top 10, 32 queries": "Exact top 10 of 1,000,000 vectors; faiss",
     "training (50, 32, 128)": "GRU training, 32 sequences, 128 units; nn.GRU",
     "module 4096x64x32": "Bucketing, 4,096 rows of 64 columns; PyTorch",
 }
