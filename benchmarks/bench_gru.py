@@ -141,7 +141,7 @@ def against_onnx_runtime(shape: Shape, target: float) -> None:
 
 
 def exported(shape: Shape) -> None:
-    """Both layers through `torch.onnx.export`, with dynamic sizes."""
+    """Both layers through `torch.onnx.export`, with dynamic sizes. That of `nn.GRU` takes many seconds."""
     if not wanted(name := f"exported to ONNX {shape}") or (Settings.device, Settings.dtype) != (
         "cpu",
         torch.float32,

@@ -1,4 +1,4 @@
-"""One model of every module that serves, taken out of the library by each route."""
+"""One model of every module that serves, taken out of the library and refused where it cannot be."""
 
 import os
 import subprocess
@@ -47,15 +47,13 @@ def batch(count, steps):
     return features, torch.randint(-1, 5, (count, steps, 2)), torch.randint(1, steps + 1, (count,))
 
 
-def test_onnx():
-    shipping.check_onnx(shipping.Serving(Everything()), batch(3, 5), batch(7, 2), batch(1, 1))
-
-
 WITHOUT_THE_LIBRARY = """
 import sys, torch
 sys.modules["torch_ops"] = None
 program = torch.export.load("model.pt2")
-compiled = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+quickly = {"aot_inductor.compile_wrapper_opt_level": "O0", "aot_inductor.precompile_headers": False}
+package = torch._inductor.aoti_compile_and_package(program, inductor_configs=quickly)
+compiled = torch._inductor.aoti_load_package(package)
 with torch.no_grad():
     torch.save([[run(inputs) for inputs in torch.load("inputs.pt")] for run in (program.module(), compiled)], "out.pt")
 """

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests import shipping
 from tests.gru_reference import ACTIVATIONS
-from torch_ops import GRU, GRUCell, paddle
+from torch_ops import GRU, GRUCell, paddle, use_backend
 
 
 def batch(steps, count, spoil=None):
@@ -118,3 +118,11 @@ def test_a_packed_sequence_is_refused_by_name(export):
     model = shipping.Serving(GRU(6, 2), lambda layer, rows, sizes: layer(PackedSequence(rows, sizes))[1])
     with pytest.raises(RuntimeError, match=r"Layer 'layer' \(GRU\): a PackedSequence .* with lengths"):
         export(model, (torch.randn(3, 6), torch.tensor([2, 1])))
+
+
+def test_strict_export_keeps_the_sizes_dynamic():
+    model, example, other = shipping.Serving(GRU(6, 2)), batch(3, 5)[:1], batch(7, 2)[:1]
+    with use_backend("aten"):
+        shapes = shipping.dynamic_shapes(example, [other])
+        program = torch.export.export(model, (example,), dynamic_shapes=shapes, strict=True)
+    shipping.assert_same_results(program.module(), model, [other])

@@ -176,12 +176,13 @@ class _Sweep:
         return h, torch.stack(states)
 
     def _scan(self, h: Tensor, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        count = h.shape[0]
+        # No two of a scan's inputs or results may share memory, and Inductor learns N only from what the body
+        # takes from outside. Adding these serves both.
+        zeros = h.new_zeros(h.shape[0], 1)
 
-        # No two of a scan's inputs or results may share memory, and Inductor needs the body to name N.
         def body(h: Tensor, now: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
             h, state = self._advance(self._step(), h, now)
-            return h.contiguous(), state.expand(count, -1).clone(memory_format=torch.contiguous_format)
+            return h.contiguous(), (state + zeros).contiguous()
 
         return private.scan(body, h.clone(memory_format=torch.contiguous_format), inputs)
 
