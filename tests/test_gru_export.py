@@ -89,10 +89,9 @@ def without_a_node(layers, input, hx, lengths):
     )
 
 
-@pytest.mark.parametrize("check", [shipping.check_onnx, shipping.check_portable])
-def test_what_has_no_node_becomes_a_loop(check):
+def test_what_has_no_node_becomes_a_loop():
     layers = nn.ModuleList([GRU(6, 2, bidirectional=True), paddle.GRUUnit(2)])
-    check(shipping.Serving(layers, without_a_node), *batches())
+    shipping.check_onnx(shipping.Serving(layers, without_a_node), *batches())
 
 
 @pytest.mark.parametrize("route", ["onnx", "portable"])

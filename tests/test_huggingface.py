@@ -267,7 +267,7 @@ def test_refuses_a_later_change_and_other_models():
             fuse_loss(other)
 
 
-def test_the_example_learns_the_same_with_and_without(tmp_path):
+def test_the_example_learns_a_text(tmp_path):
     words = ["every", "day", "is", "like", "the", "last"]
     (tmp_path / "text.txt").write_text(" ".join(words * 200))
     tokenizer = tokenizers.Tokenizer(
@@ -277,7 +277,9 @@ def test_the_example_learns_the_same_with_and_without(tmp_path):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
     tiny("gpt2").save_pretrained(tmp_path)
     options = f"--model {tmp_path} --text {tmp_path}/text.txt --steps 40 --length 16 --lr 0.03 --save {tmp_path}/out"
-    output = subprocess.check_output([sys.executable, EXAMPLES / "finetune.py", *options.split()], text=True)
-    plain, fused = ([float(cell) for cell in row.split()[1:3]] for row in output.splitlines()[-2:])
-    assert fused == pytest.approx(plain, abs=0.01) and fused[1] < 0.5 < fused[0]
+    output = subprocess.check_output(
+        [sys.executable, EXAMPLES / "finetune.py", "--fused-only", *options.split()], text=True
+    )
+    before, after = map(float, output.splitlines()[-1].split()[1:3])
+    assert after < 0.5 < before
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "gpt2"

@@ -176,13 +176,13 @@ class _Sweep:
         return h, torch.stack(states)
 
     def _scan(self, h: Tensor, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        # No two of a scan's inputs or results may share memory, and Inductor learns N only from what the body
-        # takes from outside. Adding these serves both.
-        zeros = h.new_zeros(h.shape[0], 1)
+        # Inductor needs the body to name N, which under strict export it cannot.
+        count = -1 if torch.compiler.is_dynamo_compiling() else h.shape[0]
 
+        # No two of a scan's inputs or results may share memory.
         def body(h: Tensor, now: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
             h, state = self._advance(self._step(), h, now)
-            return h.contiguous(), (state + zeros).contiguous()
+            return h.contiguous(), state.expand(count, -1).clone(memory_format=torch.contiguous_format)
 
         return private.scan(body, h.clone(memory_format=torch.contiguous_format), inputs)
 
