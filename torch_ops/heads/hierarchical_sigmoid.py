@@ -94,16 +94,9 @@ class HierarchicalSigmoid(Head):
             nodes, target, parent_edges = pruned_tree(target, parent_edges)
             weight, bias = table.rows_at(nodes)
             ignore_index = -1
+        reduction, sparse = reduction or self.reduction, table.sparse and table.is_whole
         return checked_hsigmoid_loss(
-            input,
-            target,
-            weight,
-            bias,
-            parent_edges,
-            sample_weight=sample_weight,
-            ignore_index=ignore_index,
-            reduction=reduction or self.reduction,
-            sparse=table.sparse and table.is_whole,
+            input, target, weight, bias, parent_edges, sample_weight, ignore_index, reduction, sparse
         )
 
     def _nll(self, table: LocalTable, input: Tensor, target: Tensor, exclude: Tensor | None) -> Tensor:
