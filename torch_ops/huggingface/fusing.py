@@ -61,7 +61,7 @@ def fuse_loss(model: Model) -> Model:
         )
     else:
         _try_once(inner)
-        inner.__class__ = _fused_class(type(inner))
+        inner.__class__ = _fused_class(inner.__class__)
     return model
 
 
