@@ -144,8 +144,11 @@ def bench_log_probs(shape: tuple[int, int, int], precision: str, is_frozen: bool
     if not wanted(name):
         return
     layer = Layer(shape, precision, is_frozen)
-    ours, baselines = layer.step(entropy_loss, bonus=0.0), {"eager": layer.step(plain_loss)}
-    if importlib.util.find_spec("trl"):
+    ours = layer.step(entropy_loss, bonus=0.0)
+    baselines: dict[str, Call] = {"eager": layer.step(plain_loss)}
+    if importlib.util.find_spec("trl") and importlib.util.find_spec(
+        "datasets"
+    ):  # Its backward pass imports that.
         from trl.kernels import ChunkedLogProbFunction
 
         def trl_loss(input: Tensor, weight: Tensor, target: Tensor, size: int) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 import torch_ops
 
 from . import plain_losses as plain
-from .harness import Settings, compare, medians, report_at_most, wanted
+from .harness import Settings, compare, medians, ratios, report_at_most, wanted
 
 TARGETS = {1: 2.5, 32: 3, 512: 4}  # by the number of queries
 
@@ -76,6 +76,7 @@ def bench_table(
             torch.testing.assert_close(torch.from_numpy(search()[0]), ours()[0], rtol=1e-4, atol=1e-4)
             time.sleep(0.2)  # faiss has threads of its own, so it is timed apart: idle ones spin for a while.
             ratio = medians({"faiss": search})["faiss"] / times["index"]
+            ratios[name] = ratio
             time.sleep(0.2)
             line += f"  faiss {ratio:5.2f}x"
             if has_targets:
