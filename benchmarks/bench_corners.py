@@ -153,8 +153,7 @@ def main() -> None:
     for label, variant in VARIANTS.items():
         for family in FAMILIES if Settings.compile or not variant.compiled else ():
             for pair in family(variant):
-                # That function builds a sampler with NumPy, which the compiler cannot trace.
-                if wanted(f"{pair.name} {label}") and (pair.name, label) != ("paddle.nce", "compiled"):
+                if wanted(f"{pair.name} {label}"):
                     bench_pair(pair, label, variant)
     for label, corner in CORNERS.items():
         bench_corner(label, BASE | corner)

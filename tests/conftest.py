@@ -19,6 +19,11 @@ def pytest_configure(config):
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
+def pytest_collection_modifyitems(items):
+    """The builds take minutes, so they start first and the other workers take over the rest."""
+    items.sort(key=lambda item: item.path.name != "test_cuda.py")
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

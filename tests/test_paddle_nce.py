@@ -129,3 +129,14 @@ def test_bad_input(cpu, error, change):
         paddle.nce(
             **dict(input=torch.zeros(2, 3), label=torch.zeros(2, 1).long(), weight=torch.zeros(5, 3)) | change
         )
+
+
+@pytest.mark.parametrize("options", [{}, dict(sampler="custom_dist", custom_dist=[0.5, 0.2, 0.3])], ids=str)
+def test_the_function_compiles(options):
+    input, label, weight = torch.randn(4, 2), torch.arange(4) % 3, torch.randn(3, 2)
+
+    def cost():
+        return paddle.nce(input, label, weight, custom_neg_classes=torch.tensor([0, 2]), **options)[0]
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(cost, backend="aot_eager")(), cost())

@@ -10,6 +10,7 @@ from .._core.arrays import Counts, as_array
 from .._core.checks import check_choice, check_integer, check_shape, check_tensor
 from .._core.fixed_state import FixedState, State, fixed_tensor
 from .._core.ids import checked_ids
+from .._core.private import outside_the_compiler
 from .._core.randomness import random_bits
 from .._core.recomputation import RecentCalls
 from .._core.table_module import TableModule
@@ -67,10 +68,7 @@ def nce(
     check_draws("num_neg_samples", num_neg_samples, 1)
     check_integer("seed", seed)
     check_choice("sampler", sampler, (*SAMPLERS, 0, 1, 2))
-    if custom_dist is None:
-        noise = _formula_sampler(sampler, weight.shape[0], input.device)
-    else:
-        noise = _make_sampler(sampler, weight.shape[0], custom_dist).to(input.device)
+    noise = _sampler_for_one_call(sampler, weight.shape[0], custom_dist, input.device)
     if custom_neg_classes is None:
         generator = torch.Generator(input.device).manual_seed(seed) if seed else None
         negatives = noise.sample((input.shape[0], num_neg_samples), generator=generator)
@@ -198,6 +196,15 @@ def _make_sampler(kind: str | int, classes: int, custom_dist: Counts | None) -> 
     if sampler.num_classes != classes:
         raise ValueError(f"custom_dist must have shape ({classes},), got ({sampler.num_classes},)")
     return sampler
+
+
+@outside_the_compiler  # It cannot trace the NumPy that builds a table.
+def _sampler_for_one_call(
+    kind: str | int, classes: int, custom_dist: Counts | None, device: torch.device
+) -> PaddleSampler:
+    if custom_dist is None:
+        return _formula_sampler(kind, classes, device)
+    return _make_sampler(kind, classes, custom_dist).to(device)
 
 
 @functools.lru_cache(16)
