@@ -80,7 +80,7 @@ def run(kind, arguments, **options):
     return result.returncode, result.stdout[-6000:] + result.stderr[:6000]
 
 
-@pytest.mark.parametrize("lane_order", ["forward", "reverse"])
+@pytest.mark.parametrize("lane_order", ["forward", pytest.param("reverse", marks=pytest.mark.thorough)])
 def test_cuda_kernels_pass_under_emulation(lane_order):
     # Whether a bad argument is refused does not depend on the order.
     chosen = [] if lane_order == "forward" else ["-k", "not survives and not damaged"]
@@ -88,12 +88,14 @@ def test_cuda_kernels_pass_under_emulation(lane_order):
     assert status == 0, report
 
 
+@pytest.mark.thorough
 def test_cpu_kernels_pass_under_sanitizers():
     status, report = run("sanitized", ["-m", "kernels"])
     assert status == 0, report
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="compute-sanitizer has this job where there is a GPU")
+@pytest.mark.thorough
 def test_emulation_catches_a_missing_barrier_and_a_wrong_index(tmp_path):
     # The row engine alone builds quickly. The two faults are in different kernels, so one build shows both.
     root = tmp_path / "csrc"

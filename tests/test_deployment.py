@@ -59,6 +59,7 @@ with torch.no_grad():
 """
 
 
+@pytest.mark.thorough
 def test_a_program_loads_and_compiles_without_the_library(tmp_path):
     model, others = shipping.Serving(Everything()), [batch(7, 2), batch(2, 9), batch(1, 1)]
     torch.export.save(shipping.to_portable(model, batch(3, 5), others), tmp_path / "model.pt2")

@@ -36,6 +36,7 @@ def call_each(layers, input, hx, lengths):
     return [layer(input, hx[: len(layer.all_weights)], lengths=lengths) for layer in layers]
 
 
+@pytest.mark.thorough
 def test_one_onnx_node_a_layer_for_every_variant():
     names = list(ACTIVATIONS)
     layouts = [

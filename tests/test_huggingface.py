@@ -267,6 +267,7 @@ def test_refuses_a_later_change_and_other_models():
             fuse_loss(other)
 
 
+@pytest.mark.thorough
 def test_the_example_learns_a_text(tmp_path):
     words = ["every", "day", "is", "like", "the", "last"]
     (tmp_path / "text.txt").write_text(" ".join(words * 200))
