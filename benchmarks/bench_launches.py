@@ -70,9 +70,38 @@ def bags_step(examples: int, features: int, classes: int) -> Call:
     return training_step(bags, ids(20 * examples, classes // 4), lengths, optimizer=rowwise)
 
 
-def exact_step(examples: int, features: int, classes: int) -> Call:
-    """The emulator visits every logit, so this takes a hundredth of the classes."""
-    return head_step(torch_ops.FullSoftmax, examples, features, classes // 100)
+def in_batch_step(examples: int, features: int, classes: int) -> Call:
+    sampler = torch_ops.InBatchSampler.streaming(classes, torch_ops.UniformSampler(classes))
+    return head_step(torch_ops.SampledSoftmax, examples, features, classes, sampler=sampler, sparse=True)
+
+
+def function_step(function: Callable[..., Tensor], examples: int, features: int, classes: int) -> Call:
+    """`function(input, weight, ids)`, with 8 ids an example."""
+    layer, chosen = nn.Linear(features, classes, bias=False), ids(8 * examples, classes).view(examples, 8)
+    layer.forward = lambda input: function(input, layer.weight, chosen)  # type: ignore[method-assign]
+    return training_step(layer, torch.randn(examples, features))
+
+
+def method_call(kind: Any, method: str, examples: int, features: int, classes: int) -> Call:
+    head, input = kind(features, classes, dtype=Settings.dtype), torch.randn(examples, features)
+    if kind is torch_ops.HierarchicalSigmoid:
+        input *= 10  # Clear decisions, as a trained tree's are.
+    arguments = {"topk": (10,), "rank": (ids(examples, classes),)}.get(method, ())
+    return torch.no_grad()(partial(getattr(head, method), input.to(Settings.dtype), *arguments))
+
+
+def index_call(examples: int, features: int, classes: int) -> Call:
+    index = torch_ops.TopKIndex(torch.randn(classes, features, dtype=Settings.dtype))
+    return partial(index, torch.randn(examples, features, dtype=Settings.dtype), 10)
+
+
+def on_fewer_classes(make_step: Callable[..., Call], *arguments: Any) -> Callable[[int, int, int], Call]:
+    """For a pass over all N x V logits, each of which the emulator visits."""
+    return lambda examples, features, classes: make_step(*arguments, examples, features, classes // 100)
+
+
+def bucketize_call(examples: int, *_: int) -> Call:
+    return partial(torch_ops.BatchBucketize(torch.randn(13, 64).sort().values), torch.randn(examples, 13))
 
 
 def bucket_step(examples: int, features: int, _: int) -> Call:
@@ -87,6 +116,16 @@ def gru_step(examples: int, features: int, _: int) -> Call:
     return training_step(layer, torch.randn(8, max(examples // 128, 1), features))
 
 
+def cell_step(examples: int, features: int, _: int) -> Call:
+    cell = torch_ops.GRUCell(features, features)
+    return training_step(cell, torch.randn(examples, features), torch.randn(examples, features))
+
+
+def unit_step(examples: int, features: int, _: int) -> Call:
+    unit = torch_ops.GRUUnit(features)
+    return training_step(unit, torch.randn(examples, 3 * features), torch.randn(examples, features))
+
+
 STEPS: dict[str, Callable[[int, int, int], Call]] = {
     "tree": partial(head_step, torch_ops.HierarchicalSigmoid, sparse=True),
     "NCE, 20 negatives each": partial(head_step, torch_ops.NCE, num_negatives=20, shared=False, sparse=True),
@@ -97,9 +136,24 @@ STEPS: dict[str, Callable[[int, int, int], Call]] = {
     "dense tree, clipping, AdamW": partial(head_step, torch_ops.HierarchicalSigmoid, optimizer=optim.AdamW),
     "nn.Embedding, clipping, Adagrad": embedding_step,
     "EmbeddingBags, clipping, Adagrad": bags_step,
-    "FullSoftmax on V / 100": exact_step,
+    "in-batch negatives": in_batch_step,
+    "SampledSigmoid": partial(head_step, torch_ops.SampledSigmoid, sparse=True),
+    "sampled_logits": partial(
+        function_step, lambda input, weight, ids: torch_ops.sampled_logits(input, ids, weight, sparse=True)
+    ),
+    "FullSoftmax on V / 100": on_fewer_classes(head_step, torch_ops.FullSoftmax),
+    "linear_log_probs on V / 100": on_fewer_classes(function_step, torch_ops.linear_log_probs),
+    **{
+        f"{name} {method} on V / 100": on_fewer_classes(method_call, kind, method)
+        for name, kind in [("tree", torch_ops.HierarchicalSigmoid), ("softmax", torch_ops.FullSoftmax)]
+        for method in ("log_prob", "topk", "rank", "sample")
+    },
+    "TopKIndex on V / 100": on_fewer_classes(index_call),
+    "BatchBucketize": bucketize_call,
     "BucketEmbedding": bucket_step,
     "GRU, 8 steps": gru_step,
+    "GRUCell": cell_step,
+    "GRUUnit": unit_step,
 }
 
 

@@ -113,7 +113,7 @@ def check_arm(tests):
     ]
     wheels = ["--python-version=3.11", "--only-binary=:all:", *platforms]
     release = torch.__version__.partition("+")[0]
-    packages = from_pypi("packages-arm", *wheels, f"torch=={release}", "numpy", "pytest")
+    packages = from_pypi("packages-arm", *wheels, f"torch=={release}", "numpy", "pytest", "safetensors")
     path = os.pathsep.join(map(str, [packages, from_pypi("ninja", "ninja"), ROOT]))
     emulated = [qemu, "-cpu", "neoverse-n1", "-L", "/usr/aarch64-linux-gnu", python]
     # A file that needs a package which is not there has no test of the kernels.

@@ -111,7 +111,8 @@ void find_starts(const uint64_t* keys, const SortedTerms sorted, Part part, int6
 // Sums a run of sorted terms that begins and ends with a row.
 //
 // Most rows have one term or two, so a loop over each row's would be mispredicted at its end. This one goes
-// over the terms, clears the sums by a mask where a row begins, and stores them after every term.
+// over the terms, clears the sums by a mask where a row begins, and stores them after every term. Only where
+// rows are long, as near a tree's root, does it look for their ends.
 template <class T>
 class TermSummer {
  public:
@@ -128,9 +129,11 @@ class TermSummer {
   void sum(const uint64_t* keys, int64_t count) {
     for (int64_t first = 0; first < count; first += kBatch) {
       const int size = std::min<int64_t>(kBatch, count - first);
+      const int64_t slot_before = slot_;
       fetch(keys + first, size);
+      const bool rows_are_short = slot_ - slot_before > size / 8;
       for_each_column_block<A>(terms_.features, [&]<int Vectors>(int64_t offset, int lanes) SIMD_LAMBDA {
-        sum_columns<Vectors>(size, offset, lanes);
+        sum_columns<Vectors>(size, offset, lanes, rows_are_short);
       });
     }
   }
@@ -169,8 +172,9 @@ class TermSummer {
   }
 
   template <int Vectors>
-  SIMD_INLINE void sum_columns(int size, int64_t offset, int lanes) {
+  SIMD_INLINE void sum_columns(int size, int64_t offset, int lanes, bool rows_are_short) {
     const bool is_store_cheap = !simd::kIsHalf<T> && (simd::kBytes == 64 || lanes == kLanes);
+    const bool stores_always = is_store_cheap && rows_are_short;
     const int64_t ahead = sorted_.is_sparse ? kRowsAhead * terms_.features : 0;
     simd::Vec<A> sums[Vectors];
 #pragma GCC unroll 8
@@ -184,7 +188,7 @@ class TermSummer {
         sums[v] = simd::Vec<A>(simd::Vec<Mask>(sums[v]) & keep) +
                   weight * simd::load(source + v * kLanes, v + 1 < Vectors ? kLanes : lanes);
       }
-      if (!is_store_cheap && keeps_[i + 1]) continue;
+      if (!stores_always && keeps_[i + 1]) continue;
 #pragma GCC unroll 8
       for (int v = 0; v < Vectors; ++v) {
         __builtin_prefetch(target + ahead + v * kLanes, 1);

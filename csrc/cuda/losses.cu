@@ -34,14 +34,16 @@ __global__ void reduce_losses_kernel(int64_t examples, Reduction reduction, cons
   for (int64_t n = threadIdx.x; n < examples; n += kReduceThreads) grad_losses[n] *= A(factor);
 }
 
-template <class T, class A = Acc<T>>
+template <class T, int N, class A = Acc<T>>
 __global__ void scale_rows_kernel(Upstream upstream, int64_t features, const A* rows, T* scaled, A* scales) {
   const int64_t n = global_warp();
   if (n >= upstream.examples) return;
   const A scale = upstream.scale<A>(n);
   if (scales && lane() == 0) scales[n] = scale;
-  for (int64_t at = n * features + lane(); at < (n + 1) * features; at += kWarp) {
-    scaled[at] = T(scale == 0 ? A(0) : scale * rows[at]);
+  for (int64_t at = n * features + lane() * N; at < (n + 1) * features; at += kWarp * N) {
+    Pack<A, N> values{};
+    if (scale != 0) add_scaled(values, scale, load_pack<N>(rows + at));
+    store_pack(scaled + at, values);
   }
 }
 
@@ -61,8 +63,10 @@ void scale_rows(Dtype dtype, Upstream upstream, int64_t features, const void* ro
                 void* scales) {
   dispatch(dtype, [&]<class T>() {
     using A = Acc<T>;
-    launch(scale_rows_kernel<T>, warp_each(upstream.examples), upstream, features,
-           static_cast<const A*>(rows), static_cast<T*>(scaled), static_cast<A*>(scales));
+    dispatch_pack<T>(features % kPack<T> == 0 && is_aligned(rows) && is_aligned(scaled), [&]<int N>() {
+      launch(scale_rows_kernel<T, N>, warp_each(upstream.examples), upstream, features,
+             static_cast<const A*>(rows), static_cast<T*>(scaled), static_cast<A*>(scales));
+    });
   });
 }
 

@@ -7,15 +7,13 @@ namespace torch_ops {
 namespace {
 
 // `operands` hold `dtype`, which is a half type or A.
-template <class A>
-__device__ void store_operand(Dtype dtype, void* operands, int64_t at, A value) {
-  if (dtype == Dtype::bfloat16) {
-    static_cast<BFloat16*>(operands)[at] = BFloat16(float(value));
-  } else if (dtype == Dtype::float16) {
-    static_cast<Half*>(operands)[at] = Half(float(value));
-  } else {
-    static_cast<A*>(operands)[at] = value;
+template <class A, int N>
+__device__ void store_operands(Dtype dtype, void* operands, int64_t at, const Pack<A, N>& values) {
+  if constexpr (std::is_same_v<A, float>) {
+    if (dtype == Dtype::bfloat16) return store_pack(static_cast<BFloat16*>(operands) + at, values);
+    if (dtype == Dtype::float16) return store_pack(static_cast<Half*>(operands) + at, values);
   }
+  store_pack(static_cast<A*>(operands) + at, values);
 }
 
 __device__ bool keeps(const SampledBatch& batch, int64_t n, int64_t k) {
@@ -23,7 +21,7 @@ __device__ bool keeps(const SampledBatch& batch, int64_t n, int64_t k) {
 }
 
 // A warp per group and negative.
-template <class T>
+template <class T, int N>
 __global__ void gather_negatives_kernel(Table table, SampledBatch batch, SharedNegatives shared) {
   using A = Acc<T>;
   const int64_t slot = global_warp(), group = slot / batch.negatives, k = slot % batch.negatives;
@@ -37,9 +35,9 @@ __global__ void gather_negatives_kernel(Table table, SampledBatch batch, SharedN
   const int64_t id = is_used ? batch.negative_ids.row<int64_t>(begin)[k] : -1;
   if (is_used) check_id("negatives", id, table.rows);
 #pragma unroll 4
-  for (int64_t d = lane(); d < table.features; d += kWarp) {
-    const A value = is_used ? A(table.row<T>(id)[d * table.column_stride]) : A(0);
-    store_operand(shared.operand_dtype, shared.rows, slot * table.features + d, value);
+  for (int64_t d = lane() * N; d < table.features; d += kWarp * N) {
+    const Pack<A, N> values = is_used ? load_columns<N>(table, table.row<T>(id), d) : Pack<A, N>{};
+    store_operands(shared.operand_dtype, shared.rows, slot * table.features + d, values);
   }
   if (lane() > 0) return;
   shared.ids[slot] = id;
@@ -139,7 +137,7 @@ __global__ void sampled_loss_kernel(Table table, SampledBatch batch, Objective o
     const int64_t k = first + lane();
     const A grad_logit = k < shared_count ? shared_logits[k] : A(0);
     __syncwarp();  // The halves overwrite what other lanes have just read.
-    if (k < shared_count) store_operand(shared.operand_dtype, shared_logits, k, grad_logit);
+    if (k < shared_count) store_operands(shared.operand_dtype, shared_logits, k, Pack<A, 1>{grad_logit});
   }
   for (int64_t first = 0; out.grad_input && (first == 0 || first < out.width); first += kWarp) {
     const int64_t j = first + lane();
@@ -177,7 +175,9 @@ __global__ void sum_bias_gradients_kernel(int64_t group_size, int64_t negatives,
 
 void gather_negatives(Table table, SampledBatch batch, SharedNegatives shared) {
   dispatch(table.dtype, [&]<class T>() {
-    launch(gather_negatives_kernel<T>, warp_each(batch.groups * batch.negatives), table, batch, shared);
+    dispatch_pack<T>(has_packs<T>(table, shared.rows), [&]<int N>() {
+      launch(gather_negatives_kernel<T, N>, warp_each(batch.groups * batch.negatives), table, batch, shared);
+    });
   });
 }
 

@@ -19,43 +19,42 @@ struct TreeTensors {
               .ignore_index = ignore_index} {}
 };
 
-// Returns the loss, and then LossTensors' other four.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> hsigmoid_loss_forward_op(
-    const Tensor& input, const Tensor& target, const Tensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& parent_edges, const OptionalTensor& sample_weight, int64_t ignore_index,
-    std::string_view reduction, int64_t width, bool needs_grad_input) {
+// Returns the loss, and then a SavedLoss.
+std::tuple<Tensor, Tensor, Tensor> hsigmoid_loss_forward_op(const Tensor& input, const Tensor& target,
+                                                            const Tensor& weight, const OptionalTensor& bias,
+                                                            const OptionalTensor& parent_edges,
+                                                            const OptionalTensor& sample_weight,
+                                                            int64_t ignore_index, std::string_view reduction,
+                                                            int64_t width, bool needs_grad_input) {
   const CallScope scope(input);
   const Table table = checked_table(weight, bias, input);
   const LossInput in(input, weight);
   const TreeTensors tree(in, target, parent_edges, table, ignore_index);
   TORCH_CHECK_VALUE(width >= 0 && width <= table.rows, "width must be in [0, ", table.rows, "], got ", width);
-  const LossTensors out(in, width, needs_grad_input);
-  hsigmoid_loss(table, tree.batch, read_pointer(in.x), out.outputs());
-  const Tensor weights = checked_reals("sample_weight", sample_weight, in.shape, in.x);
-  const Tensor loss = out.reduce(weights, checked_reduction(reduction));
-  return {loss, out.grad_losses, out.grad_input, out.rows, out.grad_logits};
+  const LossForward step(in, width, needs_grad_input, sample_weight, reduction);
+  hsigmoid_loss(table, tree.batch, read_pointer(in.x), step.outputs);
+  return {step.reduce(), step.saved.rows, step.saved.reals};
 }
 
 // The forward pass recorded a fixed number of steps, enough for any but a very lopsided tree. The depth is
 // in the tree's buffer, which shapes must not depend on, so the rest of a longer path is made up for here.
 std::tuple<Tensor, Tensor, Tensor> hsigmoid_loss_backward_op(
-    const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& grad_input,
-    bool needs_weight, int64_t bias_dim, bool sparse, const Tensor& grad_losses, const Tensor& rows,
-    const Tensor& grad_logits, const Tensor& target, const OptionalTensor& bias,
+    const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& rows, const Tensor& reals,
+    bool needs_weight, int64_t bias_dim, bool sparse, const Tensor& target, const OptionalTensor& bias,
     const OptionalTensor& parent_edges, int64_t ignore_index) {
   const CallScope scope(grad);
   const Table table = checked_table(weight, bias, grad);
-  LossBackward step(grad, input, weight, grad_losses, grad_input, rows, grad_logits);
+  LossBackward step(grad, input, weight, rows, reals);
   if (!needs_weight && !bias_dim) return step.input_alone(weight);
   const Tensor& x = step.in.x;
   const TreeTensors tree(step.in, target, parent_edges, table, ignore_index);
   const auto recorded_gradients = [&](at::ScalarType type) {
     const auto [grad_weight, grad_bias] =
-        table_gradient(step.terms(needs_weight), step.rows, {table.rows, type, bias_dim, sparse});
+        table_gradient(step.terms(needs_weight), x, {table.rows, type, bias_dim, sparse});
     return std::tuple(step.grad_input, grad_weight, grad_bias);
   };
 
-  while (parent_edges && step.rows.numel() && step.rows.size(1) < table.rows) {
+  while (parent_edges && step.saved.rows.numel() && step.saved.rows.size(1) < table.rows) {
     const Tensor any_cut = allocate({}, at::kLong, x);
     if (!find_cut_paths(step.terms(needs_weight).rows, write_pointer<int64_t>(any_cut))) break;
     if (!sparse) {
@@ -72,10 +71,9 @@ std::tuple<Tensor, Tensor, Tensor> hsigmoid_loss_backward_op(
     const Tensor on_host = any_cut.to(any_cut.options().device(at::kCPU), /*non_blocking=*/true);
     const auto result = recorded_gradients(weight.scalar_type());
     if (!*read_pointer<int64_t>(on_host)) return result;
-    const LossTensors wider(step.in, std::min(4 * step.rows.size(1), table.rows), /*needs_grad_input=*/false);
-    hsigmoid_loss(table, tree.batch, read_pointer(x), wider.outputs());
-    step.rows = wider.rows;
-    step.grad_logits = wider.grad_logits;
+    const int64_t wider = std::min(4 * step.saved.rows.size(1), table.rows);
+    step.saved = SavedLoss(step.in, wider, /*needs_grad_input=*/false);
+    hsigmoid_loss(table, tree.batch, read_pointer(x), step.saved.buffers());
   }
   return recorded_gradients(weight.scalar_type());
 }

@@ -39,61 +39,91 @@ inline Reduction checked_reduction(std::string_view name) {
                            {{"none", Reduction::none}, {"mean", Reduction::mean}, {"sum", Reduction::sum}});
 }
 
-// See LossOutputs.
-struct LossTensors {
-  Tensor losses, grad_losses, grad_input, rows, grad_logits;
+// The buffers of LossOutputs, which the forward kernel leaves for the backward one. They make up two tensors,
+// since each further one would cost a small step 2% on its way through Python.
+struct SavedLoss {
+  Tensor rows;   // (N, width)
+  Tensor reals;  // (features + width + 2, N): the memory of grad_input, grad_logits, grad_losses and losses
 
-  LossTensors(const LossInput& in, int64_t width, bool needs_grad_input)
-      : losses(in.reals(in.shape)),
-        grad_losses(in.reals({in.count()})),
-        grad_input(in.reals({in.count(), needs_grad_input ? in.x.size(1) : 0})),
-        rows(allocate({in.count(), width}, at::kLong, in.x)),
-        grad_logits(in.reals({in.count(), width})) {}
+  SavedLoss(const LossInput& in, int64_t width, bool needs_grad_input)
+      : rows(allocate({in.count(), width}, at::kLong, in.x)),
+        reals(in.reals({(needs_grad_input ? in.x.size(1) : 0) + width + 2, in.count()})) {}
 
-  LossOutputs outputs() const {
-    return {.losses = write_pointer(losses),
-            .grad_losses = write_pointer(grad_losses),
-            .grad_input = grad_input.numel() ? write_pointer(grad_input) : nullptr,
-            .rows = write_pointer<int64_t>(rows),
-            .grad_logits = write_pointer(grad_logits),
-            .width = rows.size(1)};
+  SavedLoss(const LossInput& in, const Tensor& given_rows, const Tensor& given_reals)
+      : rows(checked_contiguous("rows", given_rows, at::kLong, {in.count(), -1}, in.x)),
+        reals(checked_contiguous("reals", given_reals, in.x.scalar_type(), {-1, in.count()}, in.x)) {
+    TORCH_CHECK_VALUE(features() >= 0, "reals must have at least ", rows.size(1) + 2, " rows");
   }
 
-  // The loss that the user sees. `weights` are from checked_reals.
-  Tensor reduce(const Tensor& weights, Reduction reduction) const {
-    Tensor total = reduction == Reduction::none ? losses : allocate({}, losses.scalar_type(), losses);
-    reduce_losses(float_dtype("input", losses), losses.numel(), reduction, read_pointer(weights),
-                  write_pointer(losses), write_pointer(grad_losses), write_pointer(total));
-    return total;
+  // Those of grad_input: 0 if it is not needed.
+  int64_t features() const { return reals.size(0) - rows.size(1) - 2; }
+
+  LossOutputs buffers() const {
+    const int64_t width = rows.size(1), bytes = rows.size(0) * reals.element_size();
+    char* const start = static_cast<char*>(reals.data_ptr());
+    return {.losses = start + (features() + width + 1) * bytes,
+            .grad_losses = start + (features() + width) * bytes,
+            .grad_input = features() ? start : nullptr,
+            .rows = static_cast<int64_t*>(rows.data_ptr()),
+            .grad_logits = start + features() * bytes,
+            .width = width};
   }
+};
+
+// What a forward kernel fills in, and the loss that the user sees.
+class LossForward {
+ public:
+  LossForward(const LossInput& in, int64_t width, bool needs_grad_input, const OptionalTensor& sample_weight,
+              std::string_view reduction_name)
+      : reduction(checked_reduction(reduction_name)),
+        weights(checked_reals("sample_weight", sample_weight, in.shape, in.x)),
+        saved(in, width, needs_grad_input),
+        outputs(saved.buffers()),
+        loss_(in.reals(reduction == Reduction::none ? in.shape : at::DimVector{})) {
+    if (reduction == Reduction::none) outputs.losses = write_pointer(loss_);
+  }
+
+  // To be called once, after `outputs` have been written.
+  Tensor reduce() const {
+    reduce_losses(float_dtype("input", loss_), saved.rows.size(0), reduction, read_pointer(weights),
+                  outputs.losses, outputs.grad_losses, write_pointer(loss_));
+    return loss_;
+  }
+
+  const Reduction reduction;
+  const Tensor weights;
+  const SavedLoss saved;
+  LossOutputs outputs;
+
+ private:
+  const Tensor loss_;
 };
 
 // The first part of a backward kernel: checks what the forward one saved, and applies the upstream gradient.
 class LossBackward {
  public:
-  LossBackward(const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& grad_losses,
-               const Tensor& saved_grad_input, const Tensor& saved_rows, const Tensor& saved_grad_logits)
+  LossBackward(const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& rows,
+               const Tensor& reals)
       : in(input, weight),
-        rows(checked_contiguous("rows", saved_rows, at::kLong, {in.count(), -1}, in.x)),
-        grad_logits(checked_saved("grad_logits", saved_grad_logits, rows.sizes())),
-        scales(in.reals({in.count()})) {
-    const Tensor factors = checked_saved("grad_losses", grad_losses, {in.count()});
+        saved(in, rows, reals),
+        scales(in.reals({in.count()})),
+        grad_input(allocate(in.shape_with(saved.features()), input.scalar_type(), in.x)) {
     check_tensor("grad", grad, in.x.scalar_type(), grad.dim() ? in.shape : at::DimVector{}, in.x);
     const Tensor flat = grad.dim() > 1 ? grad.reshape({in.count()}) : grad;
-    const Tensor unscaled = checked_saved("grad_input", saved_grad_input, {in.count(), -1});
-    grad_input = allocate(in.shape_with(unscaled.size(1)), input.scalar_type(), in.x);
+    const LossOutputs buffers = saved.buffers();
     const Upstream upstream{.grad = read_pointer(flat),
                             .stride = flat.dim() ? flat.stride(0) : 0,
-                            .grad_losses = read_pointer(factors),
+                            .grad_losses = buffers.grad_losses,
                             .examples = in.count()};
-    scale_rows(float_dtype("input", input), upstream, unscaled.size(1), read_pointer(unscaled),
+    scale_rows(float_dtype("input", input), upstream, saved.features(), buffers.grad_input,
                write_pointer(grad_input), write_pointer(scales));
   }
 
   // Without `needs_weight`, the weight's gradient has no columns.
   GradientTerms terms(bool needs_weight) const {
-    return {.rows = {read_pointer<int64_t>(rows), rows.size(0), rows.size(1)},
-            .weights = read_pointer(grad_logits),
+    const LossOutputs buffers = saved.buffers();
+    return {.rows = {buffers.rows, in.count(), buffers.width},
+            .weights = buffers.grad_logits,
             .scales = read_pointer(scales),
             .sources = read_pointer(in.x),
             .features = needs_weight ? in.x.size(1) : 0};
@@ -106,12 +136,8 @@ class LossBackward {
   }
 
   const LossInput in;
-  Tensor rows, grad_logits, scales, grad_input;
-
- private:
-  Tensor checked_saved(const char* name, const Tensor& saved, at::IntArrayRef shape) const {
-    return checked_contiguous(name, saved, in.x.scalar_type(), shape, in.x);
-  }
+  SavedLoss saved;
+  const Tensor scales, grad_input;
 };
 
 }  // namespace torch_ops

@@ -33,23 +33,22 @@ class SharedProducts {
         write_pointer(logits));
   }
   // grad_input (N, D) += grad_logits rows
-  void add_grad_input(const Tensor& logits, const Tensor& rows, const Tensor& grad_input) const {
+  void add_grad_input(const Tensor& logits, const Tensor& rows, void* grad_input) const {
     run({.m = size_,
          .n = features_,
          .k = negatives_,
          .a = grad_logits_in(logits),
          .b = by_group(rows, negatives_),
          .add = true},
-        write_pointer(grad_input));
+        grad_input);
   }
   // Sums over each group, with these `scales` (N,): grad_logits^T input, and the grad_logits themselves.
-  void sum_gradients(const Tensor& logits, const Tensor& scales, SharedGradients sums) const {
-    sum_bias_gradients(dtype, groups_, size_, negatives_, read_pointer(logits), read_pointer(scales),
-                       sums.biases);
+  void sum_gradients(const Tensor& logits, const void* scales, SharedGradients sums) const {
+    sum_bias_gradients(dtype, groups_, size_, negatives_, read_pointer(logits), scales, sums.biases);
     if (!sums.rows) return;
     const Tensor sources = allocate(in_.x.sizes(), type, in_.x);
-    scale_rows(dtype, {.grad_losses = read_pointer(scales), .examples = in_.count()}, features_,
-               read_pointer(in_.x), write_pointer(sources), /*scales=*/nullptr);
+    scale_rows(dtype, {.grad_losses = scales, .examples = in_.count()}, features_, read_pointer(in_.x),
+               write_pointer(sources), /*scales=*/nullptr);
     run({.m = negatives_,
          .n = features_,
          .k = size_,
@@ -94,16 +93,15 @@ SharedGradients parts_of(const Tensor& sums, int64_t rows, int64_t features) {
   return {.rows = features ? start : nullptr, .biases = start + rows * features * sums.element_size()};
 }
 
-// Returns the loss, LossTensors' other four, the shared negatives' ids, and what gives their gradients. For a
+// Returns the loss, a SavedLoss, the shared negatives' ids, and what gives their gradients. For a
 // reduced loss that is SharedGradients, since the upstream gradient will be one factor. Otherwise it is the
 // (N, K) logits as sampled_loss leaves them.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> sampled_loss_forward_op(
+std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> sampled_loss_forward_op(
     const Tensor& input, const Tensor& target, const Tensor& weight, const OptionalTensor& bias,
     const Tensor& negatives, const OptionalTensor& negative_log_count, const OptionalTensor& target_log_count,
     const OptionalTensor& mask, const OptionalTensor& sample_weight, int64_t ignore_index,
-    std::string_view reduction_name, std::string_view objective_name, double calibration,
-    bool counts_unlabelled, at::ScalarType operands, int64_t groups, bool needs_grad_input, bool needs_weight,
-    bool needs_bias) {
+    std::string_view reduction, std::string_view objective_name, double calibration, bool counts_unlabelled,
+    at::ScalarType operands, int64_t groups, bool needs_grad_input, bool needs_weight, bool needs_bias) {
   const CallScope scope(input);
   const Table table = checked_table(weight, bias, input);
   TORCH_CHECK_VALUE(table.rows > 0, "weight must have a row per class, got shape ", weight.sizes());
@@ -139,32 +137,29 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTenso
                            .counts_unlabelled = counts_unlabelled,
                            .groups = count ? groups : 0};
 
-  const LossTensors out(in, batch.own_width(), needs_grad_input);
-  const Reduction reduction = checked_reduction(reduction_name);
-  const Tensor weights = checked_reals("sample_weight", sample_weight, in.shape, x);
+  const LossForward step(in, batch.own_width(), needs_grad_input, sample_weight, reduction);
   const auto results = [&](const Tensor& loss, const OptionalTensor& shared_ids,
                            const OptionalTensor& saved) {
-    return std::tuple(loss, out.grad_losses, out.grad_input, out.rows, out.grad_logits, shared_ids, saved);
+    return std::tuple(loss, step.saved.rows, step.saved.reals, shared_ids, saved);
   };
   if (!batch.groups) {
-    sampled_loss(table, batch, objective, read_pointer(x), {}, out.outputs());
-    return results(out.reduce(weights, reduction), std::nullopt, std::nullopt);
+    sampled_loss(table, batch, objective, read_pointer(x), {}, step.outputs);
+    return results(step.reduce(), std::nullopt, std::nullopt);
   }
 
   const SharedProducts products(in, groups, count, operands);
   const Tensor shared_ids = allocate({groups, count}, at::kLong, x);
-  const bool keeps_logits = (needs_weight || needs_bias) && reduction == Reduction::none;
+  const bool keeps_logits = (needs_weight || needs_bias) && step.reduction == Reduction::none;
   const int64_t features = needs_weight ? table.features : 0;
   const Tensor sums =
       in.reals({(needs_weight || needs_bias) && !keeps_logits ? groups * count * (features + 1) : 0});
   const FusedCall call{.operand_dtype = products.dtype,
-                       .reduction = reduction,
-                       .sample_weight = read_pointer(weights),
+                       .reduction = step.reduction,
+                       .sample_weight = read_pointer(step.weights),
                        .shared_ids = write_pointer<int64_t>(shared_ids),
                        .gradients = parts_of(sums, groups * count, features)};
-  if (!keeps_logits &&
-      try_fused_sampled_loss(table, batch, objective, read_pointer(x), call, out.outputs())) {
-    return results(out.reduce(weights, reduction), shared_ids, sums);
+  if (!keeps_logits && try_fused_sampled_loss(table, batch, objective, read_pointer(x), call, step.outputs)) {
+    return results(step.reduce(), shared_ids, sums);
   }
 
   const Tensor rows = allocate({groups, count, table.features}, products.type, x);
@@ -176,21 +171,20 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, OptionalTensor, OptionalTenso
                                .logits = write_pointer(logits)};
   gather_negatives(table, batch, shared);
   products.score(rows, logits);
-  sampled_loss(table, batch, objective, read_pointer(x), shared, out.outputs());
-  if (needs_grad_input) products.add_grad_input(logits, rows, out.grad_input);
-  const Tensor loss = out.reduce(weights, reduction);
-  if (sums.numel()) products.sum_gradients(logits, out.grad_losses, call.gradients);
+  sampled_loss(table, batch, objective, read_pointer(x), shared, step.outputs);
+  if (needs_grad_input) products.add_grad_input(logits, rows, step.outputs.grad_input);
+  const Tensor loss = step.reduce();
+  if (sums.numel()) products.sum_gradients(logits, step.outputs.grad_losses, call.gradients);
   return results(loss, shared_ids, keeps_logits ? logits : sums);
 }
 
 std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
-    const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& grad_input,
-    bool needs_weight, int64_t bias_dim, bool sparse, const Tensor& grad_losses, const Tensor& rows,
-    const Tensor& grad_logits, const OptionalTensor& shared_ids, const OptionalTensor& shared_saved,
-    at::ScalarType operands) {
+    const Tensor& grad, const Tensor& input, const Tensor& weight, const Tensor& rows, const Tensor& reals,
+    bool needs_weight, int64_t bias_dim, bool sparse, const OptionalTensor& shared_ids,
+    const OptionalTensor& shared_saved, at::ScalarType operands) {
   const CallScope scope(grad);
   const Table table = checked_table(weight, std::nullopt, grad);
-  const LossBackward step(grad, input, weight, grad_losses, grad_input, rows, grad_logits);
+  const LossBackward step(grad, input, weight, rows, reals);
   if (!needs_weight && !bias_dim) return step.input_alone(weight);
   const LossInput& in = step.in;
   GradientTerms terms = step.terms(needs_weight);
@@ -210,7 +204,7 @@ std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
           checked_contiguous("shared_saved", shared_saved, in.x.scalar_type(), {in.count(), count}, in.x);
       sums = in.reals({size});
       const SharedProducts products(in, groups, count, operands);
-      products.sum_gradients(logits, step.scales, parts_of(sums, ids.numel(), terms.features));
+      products.sum_gradients(logits, read_pointer(step.scales), parts_of(sums, ids.numel(), terms.features));
     }
     terms.whole_count = ids.numel();
     terms.whole_ids = read_pointer<int64_t>(ids);
@@ -218,7 +212,7 @@ std::tuple<Tensor, Tensor, Tensor> sampled_loss_backward_op(
     terms.whole_bias = read_pointer<char>(sums) + row_values * sums.element_size();
   }
   const auto [grad_weight, grad_bias] =
-      table_gradient(terms, step.rows, {table.rows, weight.scalar_type(), bias_dim, sparse});
+      table_gradient(terms, in.x, {table.rows, weight.scalar_type(), bias_dim, sparse});
   return {step.grad_input, grad_weight, grad_bias};
 }
 

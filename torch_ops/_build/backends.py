@@ -89,7 +89,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def uses_kernels(tensor: torch.Tensor) -> bool:
-    return _has_kernels("cpu") if tensor.is_cpu else _has_kernels(tensor.device.type, tensor.device.index)
+    if tensor.is_cpu:  # Reading its device would take longer than the rest.
+        return _has_kernels("cpu")
+    device = tensor.device
+    return _has_kernels(device.type, device.index)
 
 
 def _has_kernels(device_type: str, index: int | None = None) -> bool:

@@ -293,19 +293,24 @@ def _opaque(
     class Opaque(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *args: Any) -> Any:
-            ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
-            ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
+            save_arguments(ctx, args)
             return forward_kernel.op(*args)
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-            args = [
-                option if saved is None else saved for saved, option in zip(ctx.saved_tensors, ctx.options)
-            ]
-            results = iter(backward_kernel.op(*args, list(grads), list(ctx.needs_input_grad)))
+            results = iter(backward_kernel.op(*saved_arguments(ctx), list(grads), list(ctx.needs_input_grad)))
             return tuple(next(results) if needed else None for needed in ctx.needs_input_grad)
 
     return Opaque.apply
+
+
+def save_arguments(ctx: Any, args: Sequence[Any]) -> None:
+    ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+    ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def saved_arguments(ctx: Any) -> list[Any]:
+    return [option if tensor is None else tensor for tensor, option in zip(ctx.saved_tensors, ctx.options)]
 
 
 def needs_aten_backward() -> bool:

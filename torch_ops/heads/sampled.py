@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._core.checks import check_integer
 from .._core.ids import may_look
-from ..ops.sampled_loss import checked_sampled_loss
+from ..ops.sampled_loss_operator import checked_sampled_loss
 from ..ops.sampler import never_drawn
 from ..sampling import Sampler, UniformSampler
 from ..sampling.candidates import renumbered

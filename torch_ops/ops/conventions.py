@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from .._core.checks import (
     FLOATS,
-    accumulator_dtype,
     check_choice,
     check_input_dtype,
     check_integer,
@@ -18,7 +16,6 @@ from .._core.checks import (
     check_tensor,
 )
 from .._core.ids import masked
-from .rows import fake_table_gradient
 
 REDUCTIONS = ("none", "mean", "sum")
 IDS = (torch.int64,)
@@ -153,60 +150,3 @@ def reduce_losses(
     if reduction == "sum":
         return losses.sum()
     return losses.sum() / (max(losses.numel(), 1) if counted is None else counted.sum().clamp(min=1))
-
-
-def fake_forward(
-    input: Tensor, weight: Tensor, reduction: str, width: int, needs_grad_input: bool
-) -> tuple[Tensor, ...]:
-    """The loss, and then the grad_losses, grad_input, rows and grad_logits of `csrc/common/losses.h`."""
-    examples = math.prod(input.shape[:-1])
-    real = input.new_empty((), dtype=accumulator_dtype(weight.dtype))
-    return (
-        real.new_empty(input.shape[:-1] if reduction == "none" else ()),
-        real.new_empty(examples),
-        real.new_empty(examples, input.shape[-1] if needs_grad_input else 0),
-        real.new_empty(examples, width, dtype=torch.int64),
-        real.new_empty(examples, width),
-    )
-
-
-# How a backward kernel's schema begins. `grad_input` and the last three are from the forward kernel.
-BACKWARD_ARGUMENTS = (
-    "Tensor grad, Tensor input, Tensor weight, Tensor grad_input, bool needs_weight, int bias_dim, bool sparse,"
-    " Tensor grad_losses, Tensor rows, Tensor grad_logits"
-)
-
-
-def fake_backward(
-    grad: Tensor,
-    input: Tensor,
-    weight: Tensor,
-    grad_input: Tensor,
-    needs_weight: bool,
-    bias_dim: int,
-    *saved: Any,
-) -> tuple[Tensor, ...]:
-    features = weight.shape[1] if needs_weight else 0
-    table_gradients = fake_table_gradient(input, weight.shape[0], features, weight.dtype, bias_dim)
-    return input.new_empty(*input.shape[:-1], grad_input.shape[1]), *table_gradients
-
-
-def table_needs(needs: tuple[bool, ...], bias: Tensor | None) -> tuple[bool, int]:
-    """`needs_weight` and `bias_dim`, for a loss whose arguments begin with input, target, weight and bias."""
-    _, _, needs_weight, needs_bias = needs[:4]
-    return needs_weight, bias.dim() if needs_bias and bias is not None else 0
-
-
-def needed_gradients(
-    needs: tuple[bool, ...], gradients: tuple[Tensor, Tensor, Tensor]
-) -> tuple[Tensor | None, ...]:
-    """A backward kernel's results as `Function.backward`'s, for such a loss."""
-    needs_input, _, needs_weight, needs_bias = needs[:4]
-    grad_input, grad_weight, grad_bias = gradients
-    return (
-        grad_input if needs_input else None,
-        None,
-        grad_weight if needs_weight else None,
-        grad_bias if needs_bias else None,
-        *(None,) * (len(needs) - 4),
-    )

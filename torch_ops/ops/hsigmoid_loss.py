@@ -1,6 +1,6 @@
 """The hierarchical sigmoid: a class's probability is a product of yes-or-no decisions on its tree path."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +10,8 @@ from .._core.ids import checked_ids, where_present
 from .._core.registration import Kernel, Operator, backward_through, needs_aten_backward
 from ..trees import Tree
 from ..trees.walks import complete_edges, path_edges
-from . import conventions
-from .conventions import IDS, as_rows, needed_gradients, reduce_losses, softplus
+from . import conventions, row_losses
+from .conventions import IDS, as_rows, reduce_losses, softplus
 from .rows import aten_row_logits
 
 
@@ -78,6 +78,20 @@ def edge_losses(logits: Tensor, edges: Tensor) -> Tensor:
     return torch.where(edges >= 0, softplus(logits * (1 - 2 * (edges & 1))), 0)
 
 
+class _Call(NamedTuple):
+    """The operator's arguments."""
+
+    input: Tensor  # (*, D)
+    target: Tensor  # (*)
+    weight: Tensor
+    bias: Tensor | None
+    parent_edges: Tensor | None  # None for the complete tree
+    sample_weight: Tensor | None
+    ignore_index: int
+    reduction: str
+    sparse: bool
+
+
 _ARGUMENTS = (
     "Tensor input, Tensor target, Tensor weight, Tensor? bias, Tensor? parent_edges, Tensor? sample_weight,"
     " int ignore_index, str reduction"
@@ -103,20 +117,17 @@ def _recorded_steps(weight: Tensor, parent_edges: Tensor | None) -> int:
 
 def _fake_forward(input: Tensor, target: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, ...]:
     *_, reduction, width, needs_grad_input = others
-    return conventions.fake_forward(input, weight, reduction, width, needs_grad_input)
+    return row_losses.fake_forward(input, weight, reduction, width, needs_grad_input)
 
 
 _forward = Kernel(
-    f"_hsigmoid_loss_forward({_ARGUMENTS}, int width, bool needs_grad_input)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"_hsigmoid_loss_forward({_ARGUMENTS}, int width, bool needs_grad_input) -> (Tensor, Tensor, Tensor)",
     _fake_forward,
 ).op
 
-_backward = Kernel(
-    f"_hsigmoid_loss_backward({conventions.BACKWARD_ARGUMENTS}, Tensor target, Tensor? bias,"
-    " Tensor? parent_edges, int ignore_index) -> (Tensor, Tensor, Tensor)",
-    conventions.fake_backward,
-).op
+_backward = row_losses.backward_kernel(
+    "_hsigmoid_loss_backward", "Tensor target, Tensor? bias, Tensor? parent_edges, int ignore_index"
+)
 
 
 class _HsigmoidLoss(torch.autograd.Function):
@@ -125,29 +136,27 @@ class _HsigmoidLoss(torch.autograd.Function):
         input, target, weight, bias, parent_edges, sample_weight, ignore_index, reduction, sparse = args
         tensors = input, target, weight, bias, parent_edges, sample_weight
         width, needs_grad_input = _recorded_steps(weight, parent_edges), ctx.needs_input_grad[0]
-        loss, *saved = _forward(*tensors, ignore_index, reduction, width, needs_grad_input)
-        ctx.save_for_backward(*tensors, *saved)
+        loss, rows, reals = _forward(*tensors, ignore_index, reduction, width, needs_grad_input)
+        ctx.save_for_backward(*tensors, rows, reals)
         ctx.options = ignore_index, reduction, sparse
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, grad_losses, grad_input, rows, grad_logits = ctx.saved_tensors
-        input, target, weight, bias, parent_edges, _ = tensors
-        ignore_index, reduction, sparse = ctx.options
-        needs = ctx.needs_input_grad
+        *tensors, rows, reals = ctx.saved_tensors
+        call, needs = _Call(*tensors, *ctx.options), ctx.needs_input_grad
         if needs_aten_backward():
-            dense_options = ignore_index, reduction, False
-            return backward_through(checked_hsigmoid_loss.aten, (*tensors, *dense_options), needs, [grad])
-        needs_weight, bias_dim = conventions.table_needs(needs, bias)
-        saved = grad_losses, rows, grad_logits, target, bias, parent_edges, ignore_index
-        gradients = _backward(grad, input, weight, grad_input, needs_weight, bias_dim, sparse, *saved)
-        return needed_gradients(needs, gradients)
+            return backward_through(checked_hsigmoid_loss.aten, call._replace(sparse=False), needs, [grad])
+        return _backward(
+            needs, grad, call, rows, reals, call.target, call.bias, call.parent_edges, call.ignore_index
+        )
 
 
 def _infer(*args: Any) -> Tensor:
     *arguments, _sparse = args
-    return _forward(*arguments, width=0, needs_grad_input=False)[0]
+    width, needs_grad_input = 0, False
+    loss, _, _ = _forward(*arguments, width, needs_grad_input)
+    return loss
 
 
 checked_hsigmoid_loss: Operator = Operator(

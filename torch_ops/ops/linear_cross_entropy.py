@@ -9,7 +9,15 @@ from torch import Tensor
 
 from .._core.checks import FLOATS, HALVES, accumulator_dtype, check_shape, check_tensor
 from .._core.ids import checked_ids, may_look
-from .._core.registration import Kernel, backward_through, is_traced, needs_aten_backward, without_autocast
+from .._core.registration import (
+    Kernel,
+    backward_through,
+    is_traced,
+    needs_aten_backward,
+    save_arguments,
+    saved_arguments,
+    without_autocast,
+)
 from .conventions import check_options, check_table, checked_target, softplus
 from .logits import INSIDE, SCHEMA, Logits, on_logits, select, taken_apart
 from .table_gradients import (
@@ -17,8 +25,6 @@ from .table_gradients import (
     fake_gradients,
     needed_flags,
     returned,
-    save_arguments,
-    saved_arguments,
     table_operator,
 )
 from .table_scan import TableSums, scan, upstream_of

@@ -162,15 +162,6 @@ def returned(ctx: Any, logits: Logits, gradients: Sequence[Tensor]) -> list[Tens
     return results
 
 
-def save_arguments(ctx: Any, args: Sequence[Any]) -> None:
-    ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
-    ctx.options = [None if isinstance(arg, Tensor) else arg for arg in args]
-
-
-def saved_arguments(ctx: Any) -> list[Any]:
-    return [option if tensor is None else tensor for tensor, option in zip(ctx.saved_tensors, ctx.options)]
-
-
 def table_operator(
     schema: str, function: type[torch.autograd.Function], dense: Callable[..., Any], infer: Callable[..., Any]
 ) -> Operator:

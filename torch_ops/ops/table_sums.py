@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.registration import Kernel, backward_through, needs_aten_backward, without_autocast
+from .._core.registration import (
+    Kernel,
+    backward_through,
+    needs_aten_backward,
+    save_arguments,
+    saved_arguments,
+    without_autocast,
+)
 from .conventions import softplus
 from .logits import OUTSIDE, SCHEMA, Logits, dense_logits, on_logits, select, taken_apart
 from .table_gradients import (
@@ -14,8 +21,6 @@ from .table_gradients import (
     fake_gradients,
     needed_flags,
     returned,
-    save_arguments,
-    saved_arguments,
     table_operator,
 )
 from .table_scan import SUM_COUNT, TableSums, scan, sums_of_chunk, upstream_of
