@@ -40,7 +40,7 @@ int64_t block_depth(int64_t k) {
 template <class T>
 SIMD_INLINE void accumulate(Words<T>& sums, Words<T> a, Words<T> b) {
   if constexpr (kPerWord<T> == 1) {
-    sums += a * b;
+    sums = simd::multiply_add(a, b, sums);
   } else {
 #ifdef __AVX512F__
     Words<T> total = sums;  // With an array's element as its operand, g++ keeps the array in memory.

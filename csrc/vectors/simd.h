@@ -1,8 +1,8 @@
 // Vectors of the widest registers that the build targets, as GCC and clang vector types.
 //
 // The compiler supplies the arithmetic on every architecture. Intrinsics appear only where it would do
-// badly: partial loads and stores, and float16. at::vec is not used, since its exp and log1p are calls that
-// cannot be inlined and its headers would multiply the build time.
+// badly: partial loads and stores, float16, and fused sums. at::vec is not used, since its exp and log1p are
+// calls that cannot be inlined and its headers would multiply the build time.
 #pragma once
 
 #define TORCH_OPS_SIMD
@@ -14,6 +14,8 @@
 
 #ifdef __SSE2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define SIMD_INLINE inline __attribute__((always_inline))
@@ -191,6 +193,25 @@ SIMD_INLINE V maximum(V a, V b) {
   if constexpr (std::is_same_v<V, Vec<float>>) return _mm256_max_ps(a, b);
 #endif
   return a > b ? a : b;
+}
+
+// a b + c, rounded once wherever the processor can. Of several sums in a loop, g++ may leave one unfused,
+// and a logit would then depend on where its class stands.
+template <class V>
+SIMD_INLINE V multiply_add(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool kIsFloat = sizeof(Element<V>) == 4;
+#if defined(__AVX512F__)
+  return kIsFloat ? V(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)))
+                  : V(_mm512_fmadd_pd(__m512d(a), __m512d(b), __m512d(c)));
+#elif defined(__AVX2__)
+  return kIsFloat ? V(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)))
+                  : V(_mm256_fmadd_pd(__m256d(a), __m256d(b), __m256d(c)));
+#elif defined(__aarch64__)
+  return kIsFloat ? V(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)))
+                  : V(vfmaq_f64(float64x2_t(c), float64x2_t(a), float64x2_t(b)));
+#else
+  return a * b + c;
+#endif
 }
 
 // Has the compiler compute `values` here. g++ would otherwise move each chain of steps to where it is used.
