@@ -20,6 +20,7 @@ from .harness import Call, Settings, compare, report_at_most, wanted
 
 GCIDE = Path(os.environ.get("GCIDE", "/usr/share/dictd/gcide.dict.dz"))
 EPOCHS = (1, 2, 3)  # Both sides get each, with the same subsampling.
+GENSIM_RATES = (0.025, 0.05)  # Its default, and a better one for so few epochs.
 
 
 def example(name: str) -> Any:
@@ -50,24 +51,26 @@ def bench_word2vec(loss: str, paragraphs: list[list[str]]) -> None:
     options = word2vec.parse_options(["--loss", loss])
     kind = dict(hs=1, negative=0) if loss == "tree" else dict(negative=5)
     shared = dict(vector_size=options.dimensions, window=options.window, min_count=options.min_count)
-    theirs: list[tuple[float, float]] = []
+    theirs: dict[float, list[tuple[float, float]]] = {rate: [] for rate in GENSIM_RATES}
     with tempfile.TemporaryDirectory() as folder:  # From a file, gensim's threads do not wait for Python.
         (path := Path(folder, "gcide.txt")).write_text("\n".join(map(" ".join, paragraphs)))
-        for epochs in EPOCHS:
-            model = Word2Vec(sg=1, workers=torch.get_num_threads(), sample=options.sample, **kind, **shared)
+        for rate, epochs in itertools.product(GENSIM_RATES, EPOCHS):
+            workers = torch.get_num_threads()
+            model = Word2Vec(sg=1, alpha=rate, workers=workers, sample=options.sample, **kind, **shared)
             model.build_vocab(corpus_file=str(path))
             began = time.perf_counter()
             model.train(corpus_file=str(path), total_words=model.corpus_total_words, epochs=epochs)
-            theirs.append(report(f"gensim, {epochs} epochs", began, model.wv))
+            theirs[rate].append(report(f"gensim at {rate}, {epochs} epochs", began, model.wv))
 
     text, ours = word2vec.Text.of(paragraphs, options.min_count), []
     for options.epochs in EPOCHS:
         vectors, began = KeyedVectors(options.dimensions), time.perf_counter()
         vectors.add_vectors(text.vocabulary, word2vec.train(text, options).numpy())
         ours.append(report(f"ours, {options.epochs} epochs", began, vectors))
-    their_seconds, their_score = max(theirs, key=lambda run: run[1])
-    needed = min((seconds for seconds, score in ours if score >= their_score), default=float("inf"))
-    report_at_most("  time to gensim's best score", needed / their_seconds, 0.4)
+    for rate, runs in theirs.items():
+        their_seconds, their_score = max(runs, key=lambda run: run[1])
+        needed = min((seconds for seconds, score in ours if score >= their_score), default=float("inf"))
+        report_at_most(f"  time to gensim's best score at {rate}", needed / their_seconds, 0.4)
 
 
 def full_softmax(linear: nn.Linear, states: Tensor, targets: Tensor) -> Tensor:

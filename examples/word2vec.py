@@ -83,7 +83,7 @@ class SkipGram(nn.Module):
     def forward(self, centres: Tensor, contexts: Tensor) -> Tensor:
         if isinstance(self.head, torch_ops.NegativeSampling):
             return self.head(self.vectors(centres), contexts)
-        # A centre's whole context predicts it, and so walks one path while its rows are in cache.
+        # A centre's whole context predicts it, and neighbours with one target share their path.
         rows, columns = (contexts != NO_WORD).nonzero().unbind(1)
         return self.head(self.vectors(contexts[rows, columns]), centres[rows])
 
@@ -152,9 +152,11 @@ def parse_options(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--epochs", type=int, help="by default 1 to 10, to read about 10 million words")
     parser.add_argument("--batch-size", type=int, default=2048, help="centre words")
-    parser.add_argument("--lr", type=float, default=0.2)
+    parser.add_argument("--lr", type=float, help="by default 0.4 for the tree, and 0.2 for negatives")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
+    if options.lr is None:
+        options.lr = 0.4 if options.loss == "tree" else 0.2
     for name in ("negatives", "dimensions", "window", "min_count", "sample", "epochs", "batch_size", "lr"):
         if (value := getattr(options, name)) is not None and not 0 < value < math.inf:
             parser.error(f"--{name.replace('_', '-')} must be positive")

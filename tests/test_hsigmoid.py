@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import torch_ops
 from tests import golden_files
 from tests.contract import FLOATS, OperatorContract, assert_accurate, assert_identical
 from tests.tree_shapes import chain, fibonacci, random_tree
@@ -84,6 +85,24 @@ def test_equals_a_slow_loop(device, seed):
     for grad in grads[1:]:
         assert grad.is_sparse == sparse
         assert not sparse or grad._indices()[0].tolist() == used[used >= 0].tolist()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("make_tree", [Tree.complete, random_tree, chain])
+def test_neighbours_that_share_a_path_count_as_if_apart(device, make_tree, sparse):
+    tree, runs = make_tree(70).to(device), torch.tensor([1, 2, 40, 3, 1, 17, 5, 1, 1, 33, 4])
+    target = torch.tensor([5, 69, 68, -100, 68, 0, 31, 5, 30, 66, -100]).repeat_interleave(runs).to(device)
+    shapes = (len(target), 19), (69, 19), (69,), (len(target),)
+    *leaves, upstream = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
+    input, weight, bias = (leaf.requires_grad_() for leaf in leaves)
+
+    def results(backend):
+        with torch_ops.use_backend(backend):
+            losses = hsigmoid_loss(input, target, weight, bias, tree=tree, reduction="none", sparse=sparse)
+            return losses, *(grad.to_dense() for grad in torch.autograd.grad(losses, leaves, upstream))
+
+    assert_close(results("native"), results("aten"))
 
 
 @pytest.mark.kernels

@@ -53,6 +53,14 @@ struct GradientTerms {
   const int64_t* source_rows = nullptr;  // (examples,), or null. Sorting checks them.
   int64_t source_count = 0;
   bool ids_may_be_absent = true;
+  // Neighbours with equal keys have equal ids, as examples with one target have one path. The CPU then sorts
+  // only the terms of each run's first example.
+  const int64_t* run_keys = nullptr;  // (examples,), or null
+
+  static constexpr int kLongestRun = 32;
+  bool continues_run(int64_t n) const {
+    return run_keys && n < rows.examples && n % kLongestRun && run_keys[n] == run_keys[n - 1];
+  }
 
   HOST_DEVICE int64_t count() const { return rows.examples * rows.width + whole_count; }
   HOST_DEVICE void check(int64_t id, int64_t table_rows) const {
@@ -127,10 +135,13 @@ struct SortedTerms {
     return uint64_t(row) << term_bits | uint64_t(n) << column_bits | j;
   }
   HOST_DEVICE int64_t row_of(uint64_t key) const { return key >> term_bits; }
+  HOST_DEVICE int64_t name_of(uint64_t key) const {
+    return (key & ((uint64_t(1) << term_bits) - 1)) >> column_bits;
+  }
+  HOST_DEVICE int64_t column_of(uint64_t key) const { return key & ((uint64_t(1) << column_bits) - 1); }
   template <class A>
   HOST_DEVICE GradientTerms::Term<A> term_of(const GradientTerms& terms, uint64_t key) const {
-    const uint64_t name = key & ((uint64_t(1) << term_bits) - 1);
-    return terms.term<A>(name >> column_bits, name & ((uint64_t(1) << column_bits) - 1));
+    return terms.term<A>(name_of(key), column_of(key));
   }
 };
 

@@ -44,6 +44,14 @@ class LossBlock {
     list.push(id);
   }
   void end_example() { starts_[++count_] = list.size(); }
+  // Adds an example that has the rows and signs of the last one.
+  void repeat_example() {
+    const int64_t begin = starts_[count_ - 1], end = starts_[count_];
+    repeat(ids_.data(), begin, end);
+    repeat(signs_.data(), begin, end);
+    list.repeat_from(begin);
+    end_example();
+  }
   // Where the i-th example's rows begin in the list.
   int64_t start_of(int i) const { return starts_[i]; }
 

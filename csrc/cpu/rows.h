@@ -1,7 +1,7 @@
 // The row engine's inner loops on the CPU.
 #pragma once
 
-#include "vectors/simd.h"
+#include "vectors/transpose.h"
 
 #include <vector>
 
@@ -25,6 +25,12 @@ SIMD_INLINE void add_to(A* total, const A* values, int64_t count) {
   });
 }
 
+// Copies values[begin, end) to the place that follows them.
+template <class U>
+SIMD_INLINE void repeat(U* values, int64_t begin, int64_t end) {
+  std::memcpy(values + end, values + begin, (end - begin) * sizeof(U));
+}
+
 // out[j] = x . rows[j], for Count rows that share each load of x.
 template <int Count, class T>
 SIMD_INLINE void dot_block(const Acc<T>* x, const T* const* rows, int64_t features, Acc<T>* out) {
@@ -34,15 +40,17 @@ SIMD_INLINE void dot_block(const Acc<T>* x, const T* const* rows, int64_t featur
 #pragma GCC unroll 8
     for (int j = 0; j < Count; ++j) sums[j] += values * simd::load(rows[j] + d, lanes);
   });
+  const auto totals = simd::sum_each(sums);
 #pragma GCC unroll 8
-  for (int j = 0; j < Count; ++j) out[j] = simd::sum(sums[j]);
+  for (int j = 0; j < Count; ++j) out[j] = totals[j * simd::kLanes<Acc<T>> / Count];
 }
 
 template <class T>
 void dot_rows(const Acc<T>* x, const T* const* rows, int64_t count, int64_t features, Acc<T>* out) {
+  constexpr int kTogether = std::min(4, simd::kLanes<Acc<T>>);
   int64_t j = 0;
-  for (; j + 4 <= count; j += 4) dot_block<4>(x, rows + j, features, out + j);
-  if (count & 2) dot_block<2>(x, rows + j, features, out + j);
+  for (; j + kTogether <= count; j += kTogether) dot_block<kTogether>(x, rows + j, features, out + j);
+  if (j + 2 <= count) dot_block<2>(x, rows + j, features, out + j);
   if (count & 1) dot_block<1>(x, rows + count - 1, features, out + count - 1);
 }
 
@@ -120,6 +128,13 @@ class RowList {
     }
     biases_[size_] = table_.bias_of<T>(id) + shift;
     rows_[size_++] = row;
+  }
+
+  // Pushes the rows from `begin` on once more.
+  void repeat_from(int64_t begin) {
+    repeat(rows_.data(), begin, size_);
+    repeat(biases_.data(), begin, size_);
+    size_ += size_ - begin;
   }
 
   // Starts to fetch a row that a later example needs. Any id will do.

@@ -84,10 +84,14 @@ Part sort_part(const GradientTerms terms, const SortedTerms sorted, int64_t low,
     count += uint64_t(id - low) < uint64_t(high - low);
     before += uint64_t(id) < uint64_t(low);
   };
-  if (width == 1) {
+  if (width == 1 && !terms.run_keys) {
     for (int64_t n = 0; n < examples; ++n) add(ids[n], terms.name_of(n), 0);
   } else {
     for (int64_t n = 0; n < examples; ++n) {
+      // The hardware does not follow a walk that skips.
+      if (terms.run_keys && n + 32 < examples && !terms.continues_run(n + 32))
+        simd::prefetch(ids + (n + 32) * width, width);
+      if (terms.continues_run(n)) continue;
       for (int64_t j = 0; j < width; ++j) add(ids[n * width + j], terms.name_of(n), j);
     }
   }
@@ -127,10 +131,9 @@ class TermSummer {
         carried_(terms.features + kLanes) {}
 
   void sum(const uint64_t* keys, int64_t count) {
-    for (int64_t first = 0; first < count; first += kBatch) {
-      const int size = std::min<int64_t>(kBatch, count - first);
+    for (const uint64_t* const end = keys + count; keys < end;) {
       const int64_t slot_before = slot_;
-      fetch(keys + first, size);
+      const int size = fetch(keys, end);
       const bool rows_are_short = slot_ - slot_before > size / 8;
       for_each_column_block<A>(terms_.features, [&]<int Vectors>(int64_t offset, int lanes) SIMD_LAMBDA {
         sum_columns<Vectors>(size, offset, lanes, rows_are_short);
@@ -139,36 +142,55 @@ class TermSummer {
   }
 
  private:
-  static constexpr int kLanes = simd::kLanes<A>, kBatch = 64, kRowsAhead = 8;
+  static constexpr int kLanes = simd::kLanes<A>, kBatch = 64, kRowsAhead = 8, kKeysAhead = 12;
   using Mask = simd::Bits<A>;
 
-  // In a loop of its own, where the terms' cache misses overlap. It sums the bias too.
-  void fetch(const uint64_t* keys, int size) {
+  // Takes the next batch of terms from `keys`, and returns their number. It is a loop of its own, where their
+  // cache misses overlap. It sums the bias too.
+  int fetch(const uint64_t*& keys, const uint64_t* end) {
     const GradientTerms terms = terms_;
     const SortedTerms sorted = sorted_;
     const GradientRows result = result_;
     int64_t row = row_, slot = slot_;
     A bias = bias_;
-    for (int i = 0; i < size; ++i) {
-      const auto term = sorted.term_of<A>(terms, keys[i]);
-      const bool goes_on = sorted.row_of(keys[i]) == row;
-      row = sorted.row_of(keys[i]);
+    int size = 0;
+    const uint64_t* key = keys;
+    for (; key < end && size < kBatch; ++key) {
+      if (terms.run_keys && key + kKeysAhead < end) prefetch_weights(terms, sorted, key[kKeysAhead]);
+      const bool goes_on = sorted.row_of(*key) == row;
+      row = sorted.row_of(*key);
       slot += !goes_on;
-      const int64_t at = sorted.is_sparse ? slot : row;
+      const int64_t at = sorted.is_sparse ? slot : row, column = sorted.column_of(*key);
+      int64_t name = sorted.name_of(*key);
       if (sorted.is_sparse) result.name_slot(slot, row);
-      keeps_[i] = -Mask(goes_on);
-      sources_[i] = term.source;
-      weights_[i] = term.weight;
-      targets_[i] = static_cast<T*>(result.weight) + at * terms.features;
-      __builtin_prefetch(term.source);
-      if (!result.bias) continue;
-      bias = std::bit_cast<A>(std::bit_cast<Mask>(bias) & keeps_[i]) + term.bias;
-      static_cast<T*>(result.bias)[at] = T(bias);
+      Mask keep = -Mask(goes_on);
+      bias = std::bit_cast<A>(std::bit_cast<Mask>(bias) & keep);
+      do {
+        const auto term = terms.term<A>(name, column);
+        simd::prefetch(term.source, std::min<int64_t>(terms.features, 2 * kLanes));
+        keeps_[size] = std::exchange(keep, -1);
+        sources_[size] = term.source;
+        weights_[size] = term.weight;
+        targets_[size++] = static_cast<T*>(result.weight) + at * terms.features;
+        bias += term.bias;
+      } while (terms.continues_run(++name));
+      if (result.bias) static_cast<T*>(result.bias)[at] = T(bias);
     }
     keeps_[size] = 0;
+    keys = key;
     row_ = row;
     slot_ = slot;
     bias_ = bias;
+    return size;
+  }
+
+  static SIMD_INLINE void prefetch_weights(const GradientTerms& terms, const SortedTerms& sorted,
+                                           uint64_t key) {
+    int64_t name = sorted.name_of(key);
+    do {
+      __builtin_prefetch(static_cast<const A*>(terms.weights) + name * terms.rows.width +
+                         sorted.column_of(key));
+    } while (terms.continues_run(++name));
   }
 
   template <int Vectors>
@@ -207,10 +229,11 @@ class TermSummer {
   A bias_ = 0;
   std::vector<A> carried_;
   // Of each term in the batch.
-  const A* sources_[kBatch];
-  A weights_[kBatch];
-  T* targets_[kBatch];
-  Mask keeps_[kBatch + 1];  // all ones if the term has the row of the one before
+  static constexpr int kMostTerms = kBatch + GradientTerms::kLongestRun;
+  const A* sources_[kMostTerms];
+  A weights_[kMostTerms];
+  T* targets_[kMostTerms];
+  Mask keeps_[kMostTerms + 1];  // all ones if the term has the row of the one before
 };
 
 }  // namespace
@@ -255,11 +278,15 @@ void sum_terms(const GradientTerms& terms, const SortedTerms& sorted, GradientRo
   if (sorted.is_sparse && !touched) return;
   const auto row_of = [&](int64_t slot) { return sorted.row_of(space.keys[starts[slot]]); };
 
+  int64_t runs = terms.rows.examples;
+  for (int64_t n = 0; terms.run_keys && n < terms.rows.examples; ++n) runs -= terms.continues_run(n);
+  const int64_t terms_per_key = runs ? (terms.rows.examples + runs / 2) / runs : 1;
+
   // Threads get equal work, not equal numbers of rows: a tree's root has a term for every example.
   // Writing a row costs about as much as adding four, and zeroing one as much as adding two.
   const auto work_before = [&](int64_t slot) {
     const int64_t zeroed = sorted.is_sparse || slot == 0 ? 0 : row_of(slot - 1);
-    return starts[slot] + 4 * slot + 2 * zeroed;
+    return terms_per_key * starts[slot] + 4 * slot + 2 * zeroed;
   };
   const auto slot_at = [&](int64_t work) {
     const int64_t* const found = std::partition_point(

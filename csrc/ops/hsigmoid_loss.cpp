@@ -49,8 +49,9 @@ std::tuple<Tensor, Tensor, Tensor> hsigmoid_loss_backward_op(
   const Tensor& x = step.in.x;
   const TreeTensors tree(step.in, target, parent_edges, table, ignore_index);
   const auto recorded_gradients = [&](at::ScalarType type) {
-    const auto [grad_weight, grad_bias] =
-        table_gradient(step.terms(needs_weight), x, {table.rows, type, bias_dim, sparse});
+    GradientTerms terms = step.terms(needs_weight);
+    terms.run_keys = tree.batch.target;
+    const auto [grad_weight, grad_bias] = table_gradient(terms, x, {table.rows, type, bias_dim, sparse});
     return std::tuple(step.grad_input, grad_weight, grad_bias);
   };
 

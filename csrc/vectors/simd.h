@@ -118,11 +118,15 @@ SIMD_INLINE void write(void* target, V values, int count) {
 }
 
 // The start of a row is enough, since the hardware follows a long one once that has begun.
-template <class T>
-SIMD_INLINE void prefetch_for_writing(const T* row, int64_t count) {
+template <bool ForWriting = false, class T>
+SIMD_INLINE void prefetch(const T* row, int64_t count) {
   const char* bytes = reinterpret_cast<const char*>(row);
   const int64_t size = std::min<int64_t>(count * sizeof(T), 1024);
-  for (int64_t offset = 0; offset < size; offset += 64) __builtin_prefetch(bytes + offset, 1);
+  for (int64_t offset = 0; offset < size; offset += 64) __builtin_prefetch(bytes + offset, ForWriting);
+}
+template <class T>
+SIMD_INLINE void prefetch_for_writing(const T* row, int64_t count) {
+  prefetch<true>(row, count);
 }
 
 template <class T>

@@ -36,16 +36,18 @@ SIMD_INLINE void transpose(V (&square)[Size]) {
   if constexpr (Block > 1) transpose<V, Size, Block / 2>(square);
 }
 
-// Lane i of the result is the sum of square[i]. The square is spoiled.
-template <class V, int Size, int Block = Size / 2>
-SIMD_INLINE V sum_each(V (&square)[Size]) {
+// The result has `Size` equal groups of lanes, and the i-th holds the sum of rows[i]. The rows are spoiled.
+template <class V, int Size, int Left = Size, int Block = sizeof(V) / sizeof(Element<V>) / 2>
+SIMD_INLINE V sum_each(V (&rows)[Size]) {
+  constexpr int kPairs = std::max(Left / 2, 1);
 #pragma GCC unroll 16
-  for (int row = 0; row < Block; ++row) {
-    swap_blocks<Block>(square[row], square[row + Block]);
-    square[row] += square[row + Block];
+  for (int row = 0; row < kPairs; ++row) {
+    V other = rows[row + Left / 2];
+    swap_blocks<Block>(rows[row], other);
+    rows[row] += other;
   }
-  if constexpr (Block > 1) return sum_each<V, Size, Block / 2>(square);
-  return square[0];
+  if constexpr (Block > 1) return sum_each<V, Size, kPairs, Block / 2>(rows);
+  return rows[0];
 }
 
 }  // namespace torch_ops::simd
