@@ -15,6 +15,7 @@ from .._core.ids import checked_ids, may_look, require
 from .._core.private import is_transformed
 from .._core.randomness import random_bits, top_bits
 from .._core.registration import Kernel
+from .._core.small_arrays import Array, as_float32, as_int64, as_small_arrays, as_tensor, beside, library_of
 
 BLOCK = 64  # classes to a row of a block table
 _BITS = np.int64(1) << np.arange(BLOCK)
@@ -29,25 +30,25 @@ def never_drawn(target: int) -> ValueError:
     )
 
 
-def _random_fractions(seed: Tensor, positions: Tensor) -> Tensor:
+def _random_fractions(seed: Array, positions: Array) -> Array:
     return top_bits(random_bits(seed, positions), 53) << _POINT - 53
 
 
-def _fraction_of(fraction: Tensor, whole: Tensor | int) -> Tensor:
+def _fraction_of(fraction: Array, whole: Array | int) -> Array:
     """The product with a number below 2**62, rounded down by at most 3."""
     high, low = fraction >> 31, fraction & 2**31 - 1
     whole_high, whole_low = whole >> 31, whole & 2**31 - 1
     return high * whole_high + (high * whole_low + low * whole_high >> 31)
 
 
-def _significand_and_exponent(bits: Tensor) -> tuple[Tensor, Tensor]:
+def _significand_and_exponent(bits: Array) -> tuple[Array, Array]:
     """The magnitude of the float64 with these bits is `significand * 2**exponent`."""
     return bits & 2**52 - 1 | 2**52, (bits >> 52 & 2047) - 1075
 
 
-def _magnitudes(bits: Tensor) -> Tensor:
+def _magnitudes(bits: Array) -> Tensor:
     significand, exponent = _significand_and_exponent(bits)
-    return significand.float() * 2.0**-52 * (exponent + 52).float().exp2()
+    return as_tensor(as_float32(significand) * 2.0**-52) * as_tensor(as_float32(exponent + 52)).exp2()
 
 
 @functools.lru_cache(8)
@@ -58,27 +59,30 @@ def _powers(base: int, shift: int) -> tuple[np.ndarray, np.ndarray]:
     return first.astype(np.int64), second.astype(np.int64)
 
 
-def _propose(distribution: str, classes: int, fraction: Tensor) -> Tensor:
+def _propose(distribution: str, classes: int, fraction: Array) -> Array:
     """`floor(fraction * V)`, or for the log-uniform distribution `floor((V + 1)**fraction) - 1`."""
     shift = _POINT - (classes + 1).bit_length()
     if distribution != "log_uniform":
         return _fraction_of(fraction, classes << shift) >> shift
-    first, second = (torch.from_numpy(table).to(fraction.device) for table in _powers(classes + 1, shift))
-    rest_bits = _POINT - 2 * _DIGIT
+    library, rest_bits = library_of(fraction), _POINT - 2 * _DIGIT
+    first, second = (beside(fraction, table) for table in _powers(classes + 1, shift))
     power, growth = first[fraction >> rest_bits + _DIGIT], second[fraction >> rest_bits & 2**_DIGIT - 1]
-    rest = ((fraction & 2**rest_bits - 1).float() * (math.log1p(classes) * 2.0**-_POINT)).expm1()
-    growth = growth + (rest * (growth.float() + 2.0**_POINT)).long()
-    return ((power + _fraction_of(growth, power) >> shift) - 1).clamp(max=classes - 1)
+    rest = library.expm1(as_float32(fraction & 2**rest_bits - 1) * (math.log1p(classes) * 2.0**-_POINT))
+    growth = growth + as_int64(rest * (as_float32(growth) + 2.0**_POINT))
+    ids = (power + _fraction_of(growth, power) >> shift) - 1
+    return library.where(ids < classes, ids, classes - 1)
 
 
-def _is_allowed(table: Tensor, ids: Tensor) -> Tensor:
-    bits = torch.from_numpy(_BITS).to(ids.device)  # ONNX cannot shift a signed tensor by another.
+def _is_allowed(table: Array, ids: Array) -> Array:
+    bits = beside(ids, _BITS)  # ONNX cannot shift a signed tensor by another.
     return table[:, 0][ids >> 6] & bits[ids & BLOCK - 1] != 0
 
 
-def _weights(table: Tensor, distribution: str, ids: Tensor) -> Tensor:
-    is_allowed = _is_allowed(table, ids)
-    return is_allowed.float() if distribution == "uniform" else (1 / (ids + 1).float()).log1p() * is_allowed
+def _weights(table: Array, distribution: str, ids: Array) -> Tensor:
+    weights = as_float32(_is_allowed(table, ids))
+    if distribution == "log_uniform":
+        weights = weights * library_of(ids).log1p(1 / as_float32(ids + 1))
+    return as_tensor(weights)
 
 
 def _draw_allowed(table: Tensor, distribution: str, fraction: Tensor) -> Tensor:
@@ -94,21 +98,29 @@ def _draw_allowed(table: Tensor, distribution: str, fraction: Tensor) -> Tensor:
     return torch.where((weights > 0) & (reached <= point[:, None]), ids, -1).amax(1)
 
 
+def _drawn_ids(seed: Tensor, table: Tensor, distribution: str, classes: int, count: int) -> Tensor:
+    def redrawn(positions: Array) -> Tensor:
+        return _draw_allowed(table, distribution, _random_fractions(seed, as_tensor(positions + 1)))
+
+    all_positions = torch.arange(0, 2 * count, 2, device=seed.device)
+    key, entries, positions = as_small_arrays(count, seed, table, all_positions)
+    ids = _propose(distribution, classes, _random_fractions(key, positions))
+    if distribution == "unigram":
+        rows = entries[:, 0][ids]
+        keeps = top_bits(random_bits(key, positions + 1), 31) < rows >> 32
+        return as_tensor(library_of(ids).where(keeps, ids, rows & 2**32 - 1))
+    is_refused = ~_is_allowed(entries, ids)
+    if not may_look(seed):
+        return torch.where(is_refused, redrawn(positions), ids)
+    if is_refused.any():
+        as_tensor(ids)[as_tensor(is_refused)] = redrawn(positions[is_refused])
+    return as_tensor(ids)
+
+
 def _aten_draw_classes(
     seed: Tensor, table: Tensor, distribution: str, classes: int, shape: list[int]
 ) -> Tensor:
-    positions = torch.arange(0, 2 * math.prod(shape), 2, device=seed.device)
-    ids = _propose(distribution, classes, _random_fractions(seed, positions))
-    if distribution == "unigram":
-        entries = table[:, 0][ids]
-        keeps = top_bits(random_bits(seed, positions + 1), 31) < entries >> 32
-        ids = torch.where(keeps, ids, entries & 2**32 - 1)
-    elif not may_look(seed):
-        redrawn = _draw_allowed(table, distribution, _random_fractions(seed, positions + 1))
-        ids = torch.where(_is_allowed(table, ids), ids, redrawn)
-    elif (refused := ~_is_allowed(table, ids)).any():
-        ids[refused] = _draw_allowed(table, distribution, _random_fractions(seed, positions[refused] + 1))
-    return ids.view(shape)
+    return _drawn_ids(seed, table, distribution, classes, math.prod(shape)).view(shape)
 
 
 draw_classes = Kernel(
@@ -119,9 +131,19 @@ draw_classes = Kernel(
 
 
 def _log_probs(table: Tensor, distribution: str, ids: Tensor) -> Tensor:
+    """For 1-D ids."""
+    classes, entries = as_small_arrays(ids.shape[0], ids, table)
     if distribution == "unigram":
-        return -_magnitudes(table[:, 1][ids])
-    return _weights(table, distribution, ids).log() - _magnitudes(table[-1, 1]).log()
+        return -_magnitudes(entries[:, 1][classes])
+    return _weights(entries, distribution, classes).log() - _magnitudes(entries[-1:, 1]).log()
+
+
+def _of_targets(log_counts: Tensor, ids: Tensor, must_be_drawable: bool) -> Tensor:
+    """Those of checked `ids`, with 0 for the ignored ones."""
+    results = log_counts.view(ids.shape).masked_fill(ids < 0, 0)
+    if must_be_drawable and not is_transformed():
+        require(results > -torch.inf, lambda: never_drawn(int(ids[results == -torch.inf][0])))
+    return results
 
 
 def _aten_class_log_probs(
@@ -134,11 +156,8 @@ def _aten_class_log_probs(
     must_be_drawable: bool,
 ) -> Tensor:
     ids = checked_ids(ids, classes, ignore_index, "ids" if ignore_index is None else "target")
-    log_probs = _log_probs(table, distribution, ids.clamp(min=0).flatten()).view(ids.shape)
-    results = torch.where(ids < 0, 0, log_probs + offset)
-    if must_be_drawable and not is_transformed():
-        require(results > -torch.inf, lambda: never_drawn(int(ids[results == -torch.inf][0])))
-    return results
+    log_counts = _log_probs(table, distribution, ids.clamp(min=0).flatten()) + offset
+    return _of_targets(log_counts, ids, must_be_drawable)
 
 
 # float32 `log q + offset`. With an `ignore_index` the ids are targets, and the ignored ones give 0.
@@ -163,13 +182,16 @@ def _aten_draw_candidates(
     must_be_drawable: bool,
     needs_log_counts: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    target_log_count = _aten_class_log_probs(
-        target, table, distribution, classes, offset, ignore_index, must_be_drawable
+    target = checked_ids(target, classes, ignore_index, "target")
+    negatives = _drawn_ids(seed, table, distribution, classes, math.prod(shape))
+    counted = negatives if needs_log_counts else negatives[:0]
+    log_counts = _log_probs(table, distribution, torch.cat([counted, target.clamp(min=0).flatten()])) + offset
+    of_negatives, of_targets = log_counts.split([len(counted), target.numel()])
+    return (
+        negatives.view(shape),
+        of_negatives.view(shape) if needs_log_counts else of_negatives,
+        _of_targets(of_targets, target, must_be_drawable),
     )
-    negatives = _aten_draw_classes(seed, table, distribution, classes, shape)
-    if not needs_log_counts:
-        return negatives, target_log_count.new_empty(0), target_log_count
-    return negatives, _log_probs(table, distribution, negatives) + offset, target_log_count
 
 
 def _fake_draw_candidates(

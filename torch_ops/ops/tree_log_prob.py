@@ -81,7 +81,8 @@ def _descend(input: Tensor, model: TreeModel) -> Tensor:
 
 @on_model
 def _aten_log_prob(input: Tensor, model: TreeModel) -> Tensor:
-    if may_look(input) and not torch.is_grad_enabled():
+    # With few examples, a call for each level costs more than summing each node several times.
+    if may_look(input) and not torch.is_grad_enabled() and len(input) > 8:
         return _descend(input, model)
     return _differentiable_log_prob(input, model)
 

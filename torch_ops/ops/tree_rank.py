@@ -3,17 +3,21 @@
 import torch
 from torch import Tensor
 
+from .._core.private import is_transformed
 from .._core.registration import Kernel
-from .logits import without_classes
 from .tree_log_prob import TREE_ARGUMENTS, TreeModel, log_prob_blocks, on_model
 
 
 def count_rivals(log_probs: Tensor, target: Tensor, exclude: Tensor | None) -> Tensor:
     """(N,) from (N, V) log-probabilities. A NaN counts against the target, and target -1 gives any count."""
     target = target.clamp(min=0)[:, None]
-    is_rival = (~(log_probs < log_probs.gather(1, target))).to(log_probs.dtype)
+    own = log_probs.gather(1, target)
     not_counted = target if exclude is None else torch.cat([target, exclude], 1)
-    return without_classes(is_rival, not_counted, fill=0).count_nonzero(1)
+    # In place they stay floats, which ATen compares by vectors, and ten times as fast. `vmap` has no rule for it.
+    is_below = (log_probs < own).to(own.dtype) if is_transformed() else log_probs.clone().lt_(own)
+    is_below = is_below.scatter(1, not_counted.where(not_counted >= 0, target), 1)
+    classes = log_probs.shape[1]
+    return classes - is_below.sum(1, dtype=torch.int32 if classes < 2**31 else torch.int64).long()
 
 
 @on_model

@@ -10,7 +10,7 @@ from ..ops.hsigmoid_loss import edge_losses
 from ..ops.rows import lookup_rows, row_logits
 from ..trees.walks import complete_edges
 
-CLIP = 40.0
+_CLIPPED_LOSSES = math.exp(-40), 40.0  # softplus of -40 and of 40, where Paddle clips a logit
 
 
 def hsigmoid_loss(
@@ -64,16 +64,19 @@ def hsigmoid_loss(
         starts = torch.arange(examples, device=input.device)[:, None] * rows
         nodes = torch.where(nodes < 0, -1, nodes + starts)
     # Only a leaf can take a sparse gradient, and the first form's tables are reshaped here.
-    logits = row_logits(input, nodes, table, None, may_be_absent=True, sparse=is_sparse and table.is_leaf)
-    if bias is not None:
-        column = bias if bias.shape[0] == rows else bias.T
-        logits = logits + lookup_rows(
-            column, (edges >> 1).flatten(), sparse=is_sparse and column.is_leaf
-        ).view(edges.shape)
+    column = bias if bias is None or bias.shape[0] == rows else bias.T
+    shares_ids = column is not None and not is_batched and table.is_leaf == column.is_leaf
+    sparse = is_sparse and table.is_leaf
+    logits = row_logits(
+        input, nodes, table, column if shares_ids else None, may_be_absent=True, sparse=sparse
+    )
+    if column is not None and not shares_ids:
+        biases = lookup_rows(column, (edges >> 1).flatten(), sparse=is_sparse and column.is_leaf)
+        logits = logits + biases.view(edges.shape)
 
-    exact, clipped = edge_losses(logits, edges), edge_losses(logits.detach().clamp(-CLIP, CLIP), edges)
-    losses = torch.where(edges < 0, math.log(2), clipped + (exact - exact.detach()))
-    return losses.sum(1, keepdim=True)
+    exact = edge_losses(logits, edges)
+    clipped = exact.detach().clamp(*_CLIPPED_LOSSES).masked_fill(edges < 0, math.log(2))
+    return (clipped + (exact - exact.detach())).sum(1, keepdim=True)
 
 
 def _edges(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.ids import may_look, require
 from .._core.registration import Kernel
+from .._core.small_arrays import Array, as_small_arrays, as_tensor, library_of
 
 
 def damaged_tree() -> ValueError:
@@ -21,18 +22,21 @@ def complete_edges(target: Tensor, classes: int) -> Tensor:
 
 def _path_edges(target: Tensor, parent_edges: Tensor) -> Tensor:
     nodes = len(parent_edges) // 2
-    edges: list[Tensor] = []
-    vertex = torch.where(target < 0, -1, target + nodes)
-    while target.numel():
-        edge = torch.where(vertex < 0, -1, parent_edges.take(vertex))
-        least, greatest = map(int, edge.aminmax())
+    ids, parents = as_small_arrays(target.numel(), target.flatten(), parent_edges)
+    library, edges = library_of(ids), list[Array]()
+    vertex = library.where(ids < 0, -1, ids + nodes)
+    while len(ids):
+        edge = library.where(vertex < 0, -1, parents.take(vertex))
+        least, greatest = int(edge.min()), int(edge.max())
         if least < -1 or greatest >= 2 * nodes or (greatest >= 0 and len(edges) == nodes):
             raise damaged_tree()
         if greatest < 0:
             break
         edges.append(edge)
         vertex = edge >> 1
-    return torch.stack(edges, -1) if edges else target.new_empty((*target.shape, 0))
+    if not edges:
+        return target.new_empty((*target.shape, 0))
+    return as_tensor(library.stack(edges, -1)).view(*target.shape, -1)
 
 
 def _map_path_edges(info: Any, dims: tuple[int | None, ...], target: Tensor, parent_edges: Tensor) -> Any:
