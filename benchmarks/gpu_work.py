@@ -89,12 +89,14 @@ def _waits(event: Any) -> bool:
 
 
 def work_of(call: Callable[[], Any]) -> Work:
-    """Needs the emulated build. It calls twice, since the first call may make state."""
+    """Needs the emulated build. It counts the third call: the first may make state, and the second finds it moved."""
+    as_on_a_gpu = mock.patch.multiple(
+        torch.Tensor, is_cpu=False, is_cuda=True
+    )  # for Python's choice of routes
     call()
-    with tempfile.NamedTemporaryFile("r") as log:
+    with as_on_a_gpu, tempfile.NamedTemporaryFile("r") as log:
+        call()
         with (
-            # So that Python takes the routes that it takes on a GPU.
-            mock.patch.multiple(torch.Tensor, is_cpu=False, is_cuda=True),
             mock.patch.dict("os.environ", TORCH_OPS_LAUNCH_LOG=log.name),
             torch.autograd.profiler.profile() as profile,
         ):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from benchmarks.bench_launches import STEPS
+from benchmarks.bench_launches import emulated_step
 from benchmarks.gpu_work import compiled_kernels, work_of
+from benchmarks.steps import STEPS
 from tests import instrumented
 from torch_ops._build import compilers, recipes
 
@@ -19,9 +20,25 @@ COUNTS = {
     "dense tree, clipping, AdamW": (25, 0),
     "nn.Embedding, clipping, Adagrad": (21, 0),
     "EmbeddingBags, clipping, Adagrad": (22, 1),
-    "FullSoftmax on V / 100": (87, 0),
+    "in-batch negatives": (37, 2),  # The second reads a tensor that is on the host.
+    "SampledSigmoid": (20, 1),
+    "sampled_logits": (9, 1),
+    "FullSoftmax": (87, 0),
+    "linear_log_probs": (158, 0),
+    "tree log_prob": (3, 0),
+    "tree topk": (1, 1),
+    "tree rank": (27, 0),
+    "tree sample": (2, 0),
+    "softmax log_prob": (3, 0),
+    "softmax topk": (17, 0),
+    "softmax rank": (35, 0),
+    "softmax sample": (65, 0),
+    "TopKIndex": (11, 0),
+    "BatchBucketize": (1, 0),
     "BucketEmbedding": (19, 0),
-    "GRU, 8 steps": (13, 0),
+    "GRU": (13, 0),
+    "GRUCell": (19, 0),
+    "GRUUnit": (18, 0),
 }
 
 
@@ -29,9 +46,9 @@ COUNTS = {
 @on_the_emulator
 @pytest.mark.parametrize("name", STEPS)
 def test_launches_and_waits(name):
-    work = work_of(STEPS[name](*SHAPE))
+    work = work_of(emulated_step(name, *SHAPE))
     most_launches, waits = COUNTS[name]
-    assert 0 < len(work.launches) <= most_launches - len(work.aten_calls), work
+    assert most_launches // 2 < len(work.launches) + len(work.aten_calls) <= most_launches, work
     assert len(work.waits) == waits, work
     assert sum(launch.kernel == "number_rows_kernel" for launch in work.launches) <= 1, "it sorts twice"
 

@@ -117,7 +117,7 @@ tree_log_prob: Operator = Operator(
 
 def log_prob_blocks(input: Tensor, model: TreeModel) -> Iterator[tuple[slice, Tensor]]:
     """A few examples at a time, and their log-probabilities. There is a block even if there is no example."""
-    size = max(block_size(input, model.weight.shape[0] + 1), 32)
+    size = max(block_size(input, model.weight.shape[0] + 1), 64)
     for first in range(0, max(input.shape[0], 1), size):
         examples = slice(first, first + size)
         yield examples, tree_log_prob(input[examples], *model)

@@ -9,13 +9,14 @@ from .tree_log_prob import TREE_ARGUMENTS, TreeModel, log_prob_blocks, on_model
 
 
 def count_rivals(log_probs: Tensor, target: Tensor, exclude: Tensor | None) -> Tensor:
-    """(N,) from (N, V) log-probabilities. A NaN counts against the target, and target -1 gives any count."""
+    """(N,) from (N, V) log-probabilities, which are spoiled. A NaN counts against the target."""
     target = target.clamp(min=0)[:, None]
     own = log_probs.gather(1, target)
     not_counted = target if exclude is None else torch.cat([target, exclude], 1)
     # In place they stay floats, which ATen compares by vectors, and ten times as fast. `vmap` has no rule for it.
-    is_below = (log_probs < own).to(own.dtype) if is_transformed() else log_probs.clone().lt_(own)
-    is_below = is_below.scatter(1, not_counted.where(not_counted >= 0, target), 1)
+    is_below = (log_probs < own).to(own.dtype) if is_transformed() else log_probs.lt_(own)
+    examples = torch.arange(len(target), device=target.device)[:, None]
+    is_below[examples, not_counted.where(not_counted >= 0, target)] = own.new_ones(())
     classes = log_probs.shape[1]
     return classes - is_below.sum(1, dtype=torch.int32 if classes < 2**31 else torch.int64).long()
 
