@@ -379,6 +379,20 @@ def test_inference_compiles_and_maps(device, kind):
         assert samples.shape == (3, 2, 2) and samples.min() >= 0 and samples.max() < 30
 
 
+def test_inductor_draws_the_same_samples(device):
+    """With more draws than a vector has lanes, so that the random bits would be made in a loop."""
+    torch.compiler.reset()
+    head, input = torch_ops.FullSoftmax(4, 30, device=device), torch.randn(222, 4, device=device)
+    samples = []
+    for sample in (
+        head.sample,
+        torch.compile(head.sample, fullgraph=True, options={"fallback_random": True}),
+    ):
+        torch.manual_seed(0)
+        samples.append(sample(input))
+    assert_close(*samples)
+
+
 @each_head
 def test_per_example_gradients(device, kind):
     head, input = HEADS[kind](4, 30, device=device), torch.randn(1, 2, 4, device=device).expand(3, 2, 4)

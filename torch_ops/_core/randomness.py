@@ -2,6 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
+
+from .registration import Kernel
 
 
 def draw_seed(device: torch.device, generator: torch.Generator | None) -> Tensor:
@@ -19,11 +22,24 @@ def top_bits(bits: Tensor, count: int) -> Tensor:
     return (bits >> (64 - count)) & (2**count - 1)
 
 
-def random_bits(seed: Tensor, positions: Tensor) -> Tensor:
+def _mixed_bits(seed: Tensor, positions: Tensor) -> Tensor:
     bits = seed + positions * (0x9E3779B97F4A7C15 - 2**64)
     bits = (bits ^ top_bits(bits, 34)) * (0xBF58476D1CE4E5B9 - 2**64)
     bits = (bits ^ top_bits(bits, 37)) * (0x94D049BB133111EB - 2**64)
     return bits ^ top_bits(bits, 33)
+
+
+_random_bits = Kernel(
+    "_random_bits(Tensor seed, Tensor positions) -> Tensor",
+    fake=lambda seed, positions: positions.new_empty(positions.shape),
+    aten=lambda seed, positions: _mixed_bits(seed, positions).contiguous(),
+    portable="its integers overflow on purpose, which compiled C++ may not",
+)
+
+
+def random_bits(seed: Tensor, positions: Tensor) -> Tensor:
+    """The products wrap around. In Inductor's C++ that is undefined, and can remove a loop's end."""
+    return _random_bits(seed, positions) if is_compiling() else _mixed_bits(seed, positions)
 
 
 def random_uniform(seed: Tensor, positions: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
