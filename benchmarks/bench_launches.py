@@ -1,6 +1,5 @@
 """For one step of each operator on CUDA: its launches and waits, and each kernel's size. It needs no GPU."""
 
-import os
 import sys
 from collections import Counter
 
@@ -47,12 +46,11 @@ def report() -> None:
 
 def main() -> None:
     dtype = str(Settings.dtype).removeprefix("torch.")
-    instrumented.run_python("emulated", ["-m", __name__, dtype, Settings.only], check=True)
+    instrumented.run_python("counted", ["-m", __name__, dtype, Settings.only], check=True)
 
 
 if __name__ == "__main__":
     Settings.dtype, Settings.only = getattr(torch, sys.argv[1]), sys.argv[2]
-    del os.environ["LD_PRELOAD"]  # The sanitizer is loaded by now, and nvcc crashes under it.
     instrumented.install()
     torch.manual_seed(0)
     report()

@@ -1,7 +1,8 @@
 """Builds of the kernels for checking, which a pytest process loads in place of the CPU library.
 
 TORCH_OPS_TEST_BUILD chooses one: "emulated" is the CUDA source run on the CPU, and "sanitized" is the CPU
-source. Both have AddressSanitizer and UndefinedBehaviorSanitizer. To run any tests on one:
+source. Both have AddressSanitizer and UndefinedBehaviorSanitizer. "counted" is the first without them, for large steps.
+To run any tests on one:
 
     python -m tests.instrumented emulated tests/test_rows.py
 """
@@ -20,12 +21,13 @@ SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-saniti
 
 
 def recipe(kind, root=recipes.CSRC):
-    checking = ("-O1", "-g1", *SANITIZERS)
+    sanitizers = () if kind == "counted" else SANITIZERS
+    checking = ("-O1", "-g1", *sanitizers)
     if kind == "sanitized":
         return recipes.Recipe("cpu", recipes.cpu_recipe().flags + checking, link_flags=SANITIZERS, root=root)
     emulation = ("-include", "cuda_emulator.h", "-DTORCH_OPS_EMULATED", "-Wno-unknown-pragmas")
     flags = recipes.host_flags("CPU") + checking + emulation
-    return recipes.Recipe("cuda", flags, link_flags=SANITIZERS, root=root, extra_headers=EMULATOR)
+    return recipes.Recipe("cuda", flags, link_flags=sanitizers, root=root, extra_headers=EMULATOR)
 
 
 def install():
@@ -45,7 +47,7 @@ def run_python(kind, arguments, root=recipes.CSRC, lane_order="shuffled", **opti
         "TORCH_OPS_TEST_BUILD": kind,
         "TORCH_OPS_TEST_SOURCES": str(root),
         "TORCH_OPS_LANE_ORDER": lane_order,
-        "LD_PRELOAD": " ".join(preload),
+        "LD_PRELOAD": "" if kind == "counted" else " ".join(preload),
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1:alloc_dealloc_mismatch=0:"
         "malloc_context_size=0:max_malloc_fill_size=1048576:malloc_fill_byte=255",
     }

@@ -382,7 +382,7 @@ def test_inference_compiles_and_maps(device, kind):
 def test_inductor_draws_the_same_samples(device):
     """With more draws than a vector has lanes, so that the random bits would be made in a loop."""
     torch.compiler.reset()
-    head, input = torch_ops.FullSoftmax(4, 30, device=device), torch.randn(222, 4, device=device)
+    head, input = FullSoftmax(4, 30, device=device), torch.randn(222, 4, device=device)
     samples = []
     for sample in (
         head.sample,
