@@ -247,12 +247,16 @@ void multiply_panels(int64_t m, int64_t n, int64_t k, Matrix<T> a, Panels<T> b, 
 template <class T>
 void multiply_in_pieces(int64_t m, int64_t n, int64_t k, Matrix<T> a, Matrix<T> b, Acc<T>* c,
                         int64_t c_stride, bool add) {
-  constexpr int64_t kRows = 32 * kBlockRows, kColumns = 2 * kBlockColumns<T>, kDepth = 32 * kBlockWords;
-  for (int64_t row = 0; row < m; row += kRows) {
+  constexpr int64_t kColumns = 2 * kBlockColumns<T>, kDepth = 32 * kBlockWords;
+  // The first write to a row of a fresh result can fault in a whole huge page, so long rows go fewer at a
+  // time.
+  constexpr int64_t kMostSpanned = 1 << 26;
+  const int64_t rows = std::clamp<int64_t>(kMostSpanned / (kBlockRows * c_stride + 1), 1, 32) * kBlockRows;
+  for (int64_t row = 0; row < m; row += rows) {
     for (int64_t column = 0; column < n; column += kColumns) {
       for (int64_t first = 0; first == 0 || first < k; first += kDepth) {
         if (row + column + first > 0) check_interrupt();
-        multiply(std::min(m - row, kRows), std::min(n - column, kColumns), std::min(k - first, kDepth),
+        multiply(std::min(m - row, rows), std::min(n - column, kColumns), std::min(k - first, kDepth),
                  a.from(row, first), b.from(first, column), c + row * c_stride + column, c_stride,
                  add || first > 0);
       }
