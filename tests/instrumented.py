@@ -1,8 +1,8 @@
 """Builds of the kernels for checking, which a pytest process loads in place of the CPU library.
 
 TORCH_OPS_TEST_BUILD chooses one: "emulated" is the CUDA source run on the CPU, and "sanitized" is the CPU
-source. Both have AddressSanitizer and UndefinedBehaviorSanitizer. "counted" is the first without them, for large steps.
-To run any tests on one:
+source. Both have AddressSanitizer and UndefinedBehaviorSanitizer. "counted" is the first without them, for
+large steps. To run any tests on one:
 
     python -m tests.instrumented emulated tests/test_rows.py
 """
