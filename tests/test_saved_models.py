@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
 
+import torch_ops
 from tests import golden_files
 from tests.saved_models import OPTIMIZERS, EveryModule, examples, take_step, trained
 
@@ -113,6 +114,33 @@ def test_from_pretrained_without_the_keys_gives_fresh_modules(from_pretrained):
         assert torch.equal(model.state_dict()[name], fresh.state_dict()[name])
     assert all(parameter.abs().max() < 10 for parameter in model.parameters())
     assert model(*examples())["negative"].isfinite().all()
+
+
+def test_from_pretrained_ignores_valid_state_that_is_left_in_unset_memory(from_pretrained, monkeypatch):
+    fresh, saved = EveryModule(variant=2), load_file(FOLDER / "model.safetensors")
+    own = {name: fresh.state_dict()[name] for name, _ in fresh.named_buffers()}
+    empty_like, reused = torch.empty_like, []
+
+    def reusing_memory(tensor, **options):
+        for name, state in own.items():
+            if not tensor.is_meta and torch.equal(tensor, state) and not torch.equal(state, saved[name]):
+                reused.append(name)
+                return saved[name].clone()
+        return empty_like(tensor, **options)
+
+    monkeypatch.setattr(torch, "empty_like", reusing_memory)
+    model = from_pretrained(lambda state: {name: state[name] for name in state if name.startswith("gru.")})
+    assert "negative.sampler.alias_table" in reused
+    assert_close({name: model.state_dict()[name] for name in own}, own, rtol=0, atol=0)
+
+
+def test_assigned_state_is_taken_if_it_is_whole_and_refused_otherwise():
+    tree, other = torch_ops.Tree.complete(4), torch_ops.Tree.huffman([8, 4, 2, 1])
+    tree.parent_edges, tree.edge_vertices = other.parent_edges, other.edge_vertices
+    assert tree.depths.tolist() == [1, 2, 3, 3]
+    with pytest.raises(ValueError, match="damaged"):
+        tree.parent_edges, tree.edge_vertices = torch.zeros(2, 7, dtype=torch.int64)
+    assert tree.depths.tolist() == [1, 2, 3, 3]
 
 
 def test_from_pretrained_refuses_a_cast_checkpoint(from_pretrained):

@@ -14,10 +14,11 @@ Counters that a module advances by itself are held in the same way. An averaged 
 stand-ins are written it takes them over from the module that it was copied from.
 """
 
-import contextlib
+import inspect
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any, ClassVar
 
 import torch
@@ -120,6 +121,15 @@ def _is_rounded_copy(saved: Tensor, own: Tensor) -> bool:
     return saved.shape == own.shape and torch.allclose(saved.real.double(), own.double(), 1e-6, slack)
 
 
+def _is_unset_memory(value: Tensor, assigner: FrameType) -> bool:
+    """Whether `from_pretrained` made `value` for a missing key.
+
+    Its contents cannot tell, since freed memory may still hold the valid state of another module.
+    """
+    is_from_pretrained = assigner.f_globals.get("__name__") == "transformers.modeling_utils"
+    return is_from_pretrained and not getattr(value, "_is_hf_initialized", False)
+
+
 _MODULES: "weakref.WeakSet[FixedState]" = weakref.WeakSet()
 
 
@@ -140,7 +150,6 @@ class FixedState(nn.Module):
     _running: ClassVar[tuple[str, ...]] = ()
     _has_fixed_shapes: ClassVar[bool] = True
     _original: _Link | None = None
-    _has_loaded = False  # whether any of the assigned tensors came from a checkpoint
 
     def _check_state(self, state: State) -> None:
         """Raises ValueError with the reason, unless these host tensors are state that this class could build."""
@@ -384,15 +393,12 @@ class FixedState(nn.Module):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
         if value is self._buffers[name] or value.is_meta:
             return None
-        has_loaded = bool(self._offered) and self._has_loaded
-        self._has_loaded = has_loaded or getattr(value, "_is_hf_initialized", False)
+        if _is_unset_memory(value, assigner=inspect.stack(context=0)[1].frame):
+            return self._restore(self._saved_state(), value.device, self._offered, self._fault)
         self._offer({name: value})
         if len(self._offered) == len(self._names):
-            offered, state = self._offered, self._saved_state()
-            self._offered = {}
-            with contextlib.nullcontext() if self._has_loaded else contextlib.suppress(ValueError):
-                state = self._accepted(offered)
-            self._hold(state, value.device)
+            offered, self._offered = self._offered, {}
+            self._hold(self._accepted(offered), value.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Of a move, a cast or `to_empty`, only the change of device reaches the state."""
