@@ -247,7 +247,8 @@ def test_a_wheel_made_from_the_sdist_trains_outside_the_checkout(tmp_path):
     shutil.unpack_archive(wheel, site, "zip")
     keys = '[recipes.Recipe(name, ()).key() for name in ("cuda", "probe")]'
     script = f"{TRAIN}\nfrom torch_ops._build import recipes\nprint(recipes.CSRC, {keys})"
-    environment = os.environ | {"PYTHONPATH": str(site), "TORCH_OPS_BACKEND": "native"}
+    path = os.pathsep.join([str(site), str(Path(torch.__file__).parent.parent)])  # `make matrix` has its own.
+    environment = os.environ | {"PYTHONPATH": path, "TORCH_OPS_BACKEND": "native"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True)
     assert output == f"cpu {RESULT}\n{site / 'torch_ops' / 'csrc'} {eval(keys)}\n"
 

@@ -356,9 +356,10 @@ def test_float32_error_is_within_twice_pytorchs(cpu, steps, size):
 )
 def test_wide_half_layers_are_as_accurate_as_a_half_loop(device, dtype, lengths, reset_after):
     # At this size the products may take their operands as halves.
-    layer = GRU(9, 163, reset_after=reset_after, dtype=dtype)
+    # One row's gradient needs enough values that the norm of its error is not luck.
+    layer = GRU(61, 163, reset_after=reset_after, dtype=dtype)
     shape = max(lengths), len(lengths)
-    input, hx = torch.randn(*shape, 9).to(dtype), torch.randn(1, len(lengths), 163).to(dtype)
+    input, hx = torch.randn(*shape, 61).to(dtype), torch.randn(1, len(lengths), 163).to(dtype)
 
     def results(run, device, dtype):
         twin = copy.deepcopy(layer).to(device, dtype)
