@@ -9,7 +9,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.testing import assert_close
 
-from tests.test_optim import MIXED, SETTINGS, ours, random_gradient, sparse
+from tests.gradients import random_gradient, sparse
+from tests.test_optim import MIXED, SETTINGS, ours
 from torch_ops import optim
 from torch_ops._core.resizing import replace_rows
 
